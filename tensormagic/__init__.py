@@ -1,0 +1,32 @@
+"""See what your PyTorch tensors are doing. In a notebook, start with `%load_ext tensormagic`."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensormagic._api import compare, describe, diff, graph, memory, trace
+    from tensormagic._render.findings import Finding
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "compare", "describe", "diff", "graph", "memory", "trace"]
+
+
+def __getattr__(name: str) -> Any:
+    # The API imports torch, which loading the extension must not do.
+    if name not in __all__:
+        raise AttributeError(f"module 'tensormagic' has no attribute {name!r}")
+    return getattr(import_module("._render.findings" if name == "Finding" else "._api", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    import_module("._notebook.extension", __name__).load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    import_module("._notebook.extension", __name__).unload(shell)

@@ -1,0 +1,114 @@
+"""The Python API. Each function names things after the variables of its caller."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from ._capture.recorder import Recorder
+from ._compare.comparison import CompareOptions, Comparison
+from ._compare.diff import DiffReport, diff_report
+from ._compare.program import function_program
+from ._compare.report import CompareReport
+from ._compare.variants import Choices
+from ._describe import objects
+from ._graph.build import GraphOptions, graph_report, roots_of
+from ._graph.report import GraphReport
+from ._live.scope import frame_namespace, user_variables
+from ._memory.report import MemoryReport, memory_report
+from ._settings import Settings, settings_from
+from ._trace.report import TraceReport
+from ._trace.session import TraceSession, with_block
+
+
+def _callers_namespace() -> Mapping[str, Any]:
+    return frame_namespace(sys._getframe(2))
+
+
+def _variable_holding(value: Any, namespace: Mapping[str, Any]) -> str:
+    return next((name for name, held in user_variables(namespace).items() if held is value), "")
+
+
+def describe(value: Any, **settings: Any) -> objects.Description:
+    """Describe a tensor, a container of tensors, or an nn.Module."""
+    return objects.describe(value, _callers_namespace(), settings_from(settings))
+
+
+def memory(**settings: Any) -> MemoryReport:
+    """List every live storage, largest first, with what holds it."""
+    return memory_report(_callers_namespace(), settings_from(settings))
+
+
+def graph(
+    value: Any,
+    *,
+    depth: int | None = None,
+    expand: str | Sequence[str] = (),
+    focus: str | None = None,
+    full: bool = False,
+    direction: str = "TB",
+    **settings: Any,
+) -> GraphReport:
+    """Draw what backward will run through, from a tensor or a container of tensors."""
+    chosen, namespace = settings_from(settings), _callers_namespace()
+    options = GraphOptions(depth, [expand] if isinstance(expand, str) else expand, focus, full, direction)
+    return graph_report(roots_of(value, _variable_holding(value, namespace), chosen), namespace, chosen, options)
+
+
+def new_trace(settings: Settings, *, ops: bool, graph: bool) -> TraceSession:
+    def draw(roots: Mapping[str, torch.Tensor], namespace: Mapping[str, Any], recorder: Recorder) -> GraphReport:
+        return graph_report(roots, namespace, settings, GraphOptions(), recorder)
+
+    return TraceSession(settings, ops=ops, draw=draw if graph else None)
+
+
+class trace:
+    """Watch a block: `with tm.trace() as report:`. The report is complete once the block ends, or raises."""
+
+    def __init__(self, *, ops: bool = False, graph: bool = False, **settings: Any) -> None:
+        self._session = new_trace(settings_from(settings), ops=ops, graph=graph)
+
+    def __enter__(self) -> TraceReport:
+        frame = sys._getframe(1)
+        self._session.start(with_block(frame), frame, whole_cell=False)
+        return self._session.report
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._session.finish(error)
+
+
+def compare(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    dtypes: Choices = None,
+    devices: Choices = None,
+    outputs: str | Sequence[str] = (),
+    reference: str | torch.dtype | None = None,
+    blame: bool = True,
+    kwargs: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> CompareReport:
+    """Run `function(*args, **kwargs)` on copies, at each dtype on each device, and measure it against float64.
+
+    The function runs several times, so outside effects such as file writes repeat. Its return value is
+    the output named `result`.
+    """
+    options = CompareOptions(
+        dtypes, devices, outputs.split(",") if isinstance(outputs, str) else outputs, reference, blame
+    )
+    program = function_program(function, args, kwargs or {})
+    return Comparison(settings_from(settings), options).run(program, _callers_namespace())
+
+
+def diff(a: Any, b: Any, **settings: Any) -> DiffReport:
+    """Measure `a` against `b`: two tensors, containers, modules or state dicts."""
+    namespace = _callers_namespace()
+    names = (_variable_holding(a, namespace) or "a", _variable_holding(b, namespace) or "b")
+    return diff_report(a, b, names, settings_from(settings))

@@ -1,0 +1,1 @@
+"""%%tensor_compare and %tensor_diff: isolate, run variants, measure, blame."""

@@ -1,0 +1,150 @@
+"""Turn the attribution of wrong outputs into a cause, in words."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from .._capture import ops
+from .._capture.sites import Site
+from .._describe.facts import dtype_name
+from .._render import words
+from .._render.findings import Step
+from .attribution import Amplifier, Record, Source
+from .shadow import Place
+
+_MAKERS = ops.CASTS | ops.CONSTRUCTORS | {"arange", "linspace", "full", "full_like", "fill_", "setitem", "copy_"}
+_DIFFUSE = 0.3  # Below this share, no one op is the cause.
+
+
+@dataclass
+class Cause:
+    kind: str
+    site: Site | None
+    text: str  # Completes "float16 ...".
+    hint: str
+    steps: tuple[Step, ...] = ()
+    source: Source | None = None
+    amplifier: Amplifier | None = None
+    suspects: list[Source] = field(default_factory=list)  # Largest share first.
+
+
+def where(place: Place) -> str:
+    site = place.site
+    return (
+        f"on line {site.line}"
+        + (f", in {site.module}" if site.module else "")
+        + (f" ({site.place})" if not site.in_cell else "")
+    )
+
+
+def spelled(place: Place) -> str:
+    expression = f"`{place.site.expression}`" if place.site.expression else place.name
+    named = (
+        expression
+        if place.site.in_cell and not place.site.module and not place.site.in_optimizer
+        else f"{place.name.strip('_')} in {expression}"
+    )
+    return f"the backward of {named}" if place.backward else named
+
+
+def cause_of(record: Record, is_poisoned: bool) -> Cause | None:
+    suspects = [source for source, _ in Counter(record.shares).most_common()]
+    by_place: Counter[object] = Counter()
+    for source, share in record.shares.items():
+        by_place[source.place or source.input_name] += share
+    if is_poisoned and record.poisoner:
+        source, share = record.poisoner, 1.0
+    elif by_place:
+        leader, amount = by_place.most_common(1)[0]
+        own = [source for source in suspects if (source.place or source.input_name) == leader]
+        # Plain rounding always takes part. A more telling mechanism wins if it has a fair share.
+        source = next((s for s in own if s.mechanism != "rounding" and record.shares[s] > amount / 4), own[0])
+        share = amount / by_place.total()
+    else:
+        return None
+    cause = _explain(source, share, record.amplifier)
+    cause.source, cause.amplifier, cause.suspects = source, record.amplifier, suspects
+    return cause
+
+
+def _explain(source: Source, share: float, amplifier: Amplifier | None) -> Cause:
+    place = source.place
+    kind, loss, hint = _mechanism(source)
+    steps = [place.site.step(kind.replace("_", " "))] if place else []
+    if (
+        amplifier
+        and amplifier.cancels
+        and kind in ("rounding", "not_representable")
+        and (kind == "rounding" or not place)
+    ):
+        sizes = f"values up to {words.number(amplifier.operand)} leave at most {words.number(amplifier.result)}"
+        text = f"loses digits to cancellation {where(amplifier.place)}: in {spelled(amplifier.place)}, {sizes}, which is mostly their rounding error"
+        if place and place.site.line != amplifier.place.site.line:
+            text += f" (most of it from line {place.site.line})"
+        else:
+            steps = []
+        hint = "rearrange it so that large, nearly equal values are not subtracted"
+        return Cause(
+            "cancellation", amplifier.place.site, text, hint, (*steps, amplifier.place.site.step("cancellation"))
+        )
+    if share < _DIFFUSE and kind in ("rounding", "not_representable") and amplifier is None:
+        largest = f"{spelled(place)} {where(place)}" if place else f"the cast of `{source.input_name}`"
+        text = f"gathers rounding error from many ops; the largest part, about {share:.0%}, is from {largest}"
+        return Cause("rounding", place and place.site, text, "", tuple(steps))
+    if amplifier and amplifier.place != place:
+        effect = (
+            "turns that into NaN or inf"
+            if math.isinf(amplifier.factor)
+            else f"amplifies that about {words.number(amplifier.factor, 2)} times"
+        )
+        loss += f"; {spelled(amplifier.place)} on line {amplifier.place.site.line} {effect}"
+        step = amplifier.place.site.step("amplifies it")
+        steps += [step] * all(step.place != other.place for other in steps)
+    site = place.site if place else amplifier.place.site if amplifier else None
+    return Cause(kind, site, loss, hint, tuple(steps))
+
+
+def _mechanism(source: Source) -> tuple[str, str, str]:
+    """The kind of finding, what happened, and a hint."""
+    place, dtype = source.place, dtype_name(source.dtype)
+    digits = next((d for d in (3, 5, 7, 9) if words.number(source.exact, d) != words.number(source.real, d)), 12)
+    exact, real = words.number(source.exact, digits), words.number(source.real, digits)
+    if place is None:
+        text = f"cannot hold the input `{source.input_name}`: {exact} becomes {real}"
+        return "not_representable", text, "shift or scale that input, or keep it wider"
+    at, op = where(place), spelled(place)
+    if not source.dtype.is_floating_point:
+        return "rounding", f"changes a decision {at}: {op} gives {real} for {exact}", ""
+    limits = torch.finfo(source.dtype)
+    if source.mechanism == "overflow":
+        return (
+            "overflow",
+            f"overflows {at}: {op} reaches {words.number(source.exact, 2)}, and the largest {dtype} is {words.number(limits.max, 5)}",
+            "",
+        )
+    if source.mechanism == "underflow":
+        smallest = (
+            f"{exact}, which becomes {real} (the smallest {dtype} is {words.number(limits.tiny * limits.eps, 2)})"
+        )
+        if place.backward:
+            return (
+                "gradient_underflow",
+                f"loses gradients to underflow {at}: {op} gives {smallest}",
+                "scale the loss, as `torch.amp.GradScaler` does",
+            )
+        return "underflow", f"underflows {at}: {op} gives {smallest}", "use a larger epsilon, or work with logarithms"
+    step = words.number(limits.eps * 2.0 ** math.floor(math.log2(abs(source.real) or limits.tiny)), 2)
+    if source.mechanism == "absorbed":
+        often = f", {source.runs:,} times" if source.runs > 1 else ""
+        return (
+            "absorbed_update",
+            f"absorbs a small change {at}: {op} should give {exact} but stays at {real}, where {dtype} steps by {step}{often}",
+            "",
+        )
+    if place.name in _MAKERS:
+        return "not_representable", f"cannot hold the values made {at}: in {op}, {exact} becomes {real}", ""
+    return "rounding", f"rounds {at}: {op} gives {real} for {exact}, where {dtype} steps by {step}", ""

@@ -1,0 +1,184 @@
+"""Run the reference and every variant, and judge them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._describe.facts import dtype_name
+from .._faults import BadInput
+from .._render import words
+from .._render.findings import Finding, ranked
+from .._settings import Settings
+from . import devices
+from .blame import Cause, cause_of, spelled, where
+from .program import Program
+from .remedy import RemedySearch
+from .report import CompareReport, VariantResult
+from .runner import Crash, Outcome, Runner, Silence
+from .variants import Choices, Variant, parse_reference, plan
+
+_MOST_CAUSES = 3
+
+
+@contextlib.contextmanager
+def _no_printing() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    dtypes: Choices = None
+    devices: Choices = None
+    outputs: Sequence[str] = ()
+    reference: str | torch.dtype | None = None
+    blame: bool = True
+    silence: Silence = _no_printing
+    progress: Callable[[str], None] = lambda text: None
+
+
+class Comparison:
+    """`report` exists from the start, so that it can be stored even if the reference raises."""
+
+    def __init__(self, settings: Settings, options: CompareOptions) -> None:
+        self._settings = settings
+        self._options = options
+        self._variants = plan(options.dtypes, options.devices, devices.accelerator())
+        self._reference = parse_reference(options.reference)
+        if reason := devices.why_unavailable(self._reference):
+            raise BadInput(f"the reference, {self._reference.label}, is unavailable: {reason}")
+        self.report = CompareReport(self._reference.label, settings.tolerance, max_rows=settings.max_rows)
+
+    def run(self, program: Program, namespace: Mapping[str, Any]) -> CompareReport:
+        options, report = self._options, self.report
+        self._runner = runner = Runner(program, options.outputs, self._settings, options.silence, namespace)
+        self._remedies = RemedySearch(runner, options.progress)
+        options.progress(f"{self._reference.label}: the reference")
+        runner.run_reference(self._reference)
+        report.outputs = {name: words.shape(values.shape) for name, values in runner.reference.items()}
+        report.notes = runner.notes + [
+            "the code produced no tensor or float, so only time and memory were compared"
+        ] * (not runner.reference)
+        for i, variant in enumerate(self._variants):
+            options.progress(f"{variant.label}: variant {i + 1} of {len(self._variants)}")
+            result, findings = self._judge(variant)
+            report.variants.append(result)
+            report.findings = ranked([*report.findings, *findings])
+        return report
+
+    def _judge(self, variant: Variant) -> tuple[VariantResult, list[Finding]]:
+        result = VariantResult(variant.label, variant.precision, str(variant.device), "ok")
+        if reason := devices.why_unavailable(variant):
+            note = Finding("unavailable", "note", f"{variant.label} is unavailable: {reason}", "", None, None)
+            return replace(result, status="unavailable", reason=reason), [note]
+        try:
+            outcome = self._runner.run(variant, follow="growth" * self._options.blame)
+        except (RuntimeError, TypeError) as error:  # Copying the inputs there failed, as when memory runs out.
+            outcome = Outcome(crash=Crash(f"{type(error).__name__}: {words.clip(str(error), 200)}", None))
+        if crash := outcome.crash:
+            result = replace(result, status="raised", reason=crash.error, line=crash.site and crash.site.line)
+            return result, [self._crash_finding(variant, crash)]
+        growth = outcome.growth
+        result = replace(
+            result,
+            outputs=tuple(outcome.differences.values()),
+            time=self._runner.time(variant),
+            peak_bytes=outcome.peak_bytes,
+            error_by_line=dict(sorted(growth.by_line.items())) if growth else {},
+            error_by_module=growth.by_module if growth else {},
+        )
+        if growth and growth.unchecked:
+            self.report.notes.append(
+                f"{variant.label}: {words.listing(sorted(growth.unchecked))} could not be followed in float64"
+            )
+        if outcome.not_followed:
+            self.report.notes.append(f"{variant.label}: {outcome.not_followed}")
+        if any(difference.is_wrong for difference in result.outputs):
+            return result, self._accuracy_findings(variant, outcome)
+        if growth and growth.first_overflow:
+            place, peak = growth.first_overflow
+            message = f"{variant.label} overflows {where(place)}: {spelled(place)} reaches {words.number(peak, 2)}, but no output is harmed"
+            return result, [Finding("absorbed_overflow", "note", message, "", place.site.line, place.site.location)]
+        return result, []
+
+    def _accuracy_findings(self, variant: Variant, outcome: Outcome) -> list[Finding]:
+        wrong = {name: difference for name, difference in outcome.differences.items() if difference.is_wrong}
+        records = {}
+        if self._options.blame and not outcome.not_followed:
+            self._options.progress(f"{variant.label}: finding the cause")
+            deep = self._runner.run(variant, follow="blame")
+            records = {} if deep.not_followed else deep.records
+            self.report.notes += [f"{variant.label}: {deep.not_followed}"] * bool(deep.not_followed)
+        groups: dict[object, tuple[Cause | None, list[str]]] = {}
+        for name in reversed(wrong):  # The last output is usually the one that matters.
+            cause = cause_of(records[name], math.isinf(wrong[name].badness)) if name in records else None
+            # Error that is spread over many ops is one story, whichever op leads in each output.
+            key = cause and (cause.kind, cause.kind != "rounding" and cause.site)
+            groups.setdefault(key, (cause, []))[1].append(name)
+        ordered = sorted(
+            groups.values(), key=lambda g: (g[0] is None, bool(g[0] and g[0].kind == "rounding"), -len(g[1]))
+        )
+        return [
+            self._accuracy_finding(variant, cause, {name: wrong[name] for name in names})
+            for cause, names in ordered[:_MOST_CAUSES]
+        ]
+
+    def _accuracy_finding(self, variant: Variant, cause: Cause | None, wrong: Mapping[str, Any]) -> Finding:
+        name = min(
+            wrong, key=lambda name: (name.count(".") + name.count("["), -wrong[name].badness if "." in name else 0)
+        )
+        effect = f"`{name}` {wrong[name].summary}" + (
+            f", and {words.count(len(wrong) - 1, 'other output')} too" if len(wrong) > 1 else ""
+        )
+        if cause is None:
+            why = "; no line could be blamed" if self._options.blame else ""
+            return Finding("differs", "warning", f"in {variant.label}, {effect}{why}", "", None, None)
+        fix, checked = self._remedies.fix_for(variant, cause, [name], wrong[name].badness)
+        fix = (
+            "; or ".join(filter(None, [fix, cause.hint])) if not checked or cause.kind != "gradient_underflow" else fix
+        )
+        site = cause.site
+        return Finding(
+            cause.kind,
+            "warning",
+            f"{variant.label} {cause.text}. As a result {effect}",
+            fix,
+            site and site.line,
+            site and site.location,
+            cause.steps,
+        )
+
+    def _crash_finding(self, variant: Variant, crash: Crash) -> Finding:
+        site, dtype = crash.site, variant.autocast or variant.dtype
+        at = f" on {site.words}" if site else ""
+        cause = Cause(
+            "variant_raised", site, f"raises{at}: {crash.error}", "", (site.step("raised here"),) if site else ()
+        )
+        limit = torch.finfo(dtype).max
+        if too_large := [constant for constant in crash.constants if abs(constant) > limit]:
+            cause.kind, cause.hint = "not_representable", "use `torch.finfo(x.dtype).min`, or a smaller constant"
+            cause.text = f"cannot hold {words.number(too_large[0])}{at}, and so raises: the largest {dtype_name(dtype)} is {words.number(limit, 5)}"
+        elif self._options.blame and crash.op:
+            deep = self._runner.run(variant, follow="blame").crash
+            if deep and deep.record and (earlier := cause_of(deep.record, True)):
+                cause = replace(
+                    earlier, text=f"{earlier.text}. It then {cause.text}", steps=(*earlier.steps, *cause.steps)
+                )
+        fix = self._remedies.fix_for(variant, cause, [], math.inf)[0] if self._options.blame and site else ""
+        site = cause.site
+        return Finding(
+            cause.kind,
+            "warning",
+            f"{variant.label} {cause.text}",
+            "; or ".join(filter(None, [fix, cause.hint])),
+            site and site.line,
+            site and site.location,
+            cause.steps,
+        )

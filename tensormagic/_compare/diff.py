@@ -1,0 +1,114 @@
+"""%tensor_diff: how two existing tensors, containers or state dicts differ."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._describe.facts import facts_of
+from .._describe.pictures import heatmap
+from .._faults import BadInput
+from .._live.walk import is_tensor
+from .._render import words
+from .._render.document import Block, Picture, Span, Table, dim, line, more_rows, strong
+from .._render.report import DISPLAY_ONLY, Report
+from .._settings import Settings
+from .measure import Difference, measure
+from .outputs import comparable, members_of
+from .shadow import widened
+
+_DETAILS = ("largest error", "correct digits", "new", "argmax agrees")
+_MOST_PICTURED = 1 << 24
+
+
+@dataclass(frozen=True, repr=False)
+class DiffReport(Report):
+    """`a` measured against `b`, which plays the reference."""
+
+    a: str
+    b: str
+    differences: tuple[Difference, ...]
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    notes: tuple[str, ...]
+    picture: Picture | None = field(default=None, metadata=DISPLAY_ONLY)
+    max_rows: int = field(default=40, metadata=DISPLAY_ONLY)
+
+    def _records(self) -> Sequence[Any]:
+        return self.differences
+
+    def _document(self) -> Sequence[Block]:
+        verdicts = Counter(difference.verdict for difference in self.differences)
+        tally = [f"{amount:,} {verdict}" for verdict, amount in verdicts.items()] if len(self.differences) > 1 else []
+        changed = [d for d in self.differences if d.verdict != "identical" or len(self.differences) == 1]
+        shown = sorted(changed, key=lambda difference: -difference.badness)[: self.max_rows]
+        details = [difference.details() for difference in shown]
+        labels = [label for label in _DETAILS if any(label in each for each in details)]
+        rows = [
+            [d.name, d.headline(), *(each.get(label, "") for label in labels)]
+            for d, each in zip(shown, details, strict=True)
+        ]
+        blocks: list[Block] = [line([strong(self.a), " against ", strong(self.b)], *tally)]
+        blocks += [Table("sl" + "l" * len(labels), rows, ["", "relative error", *labels])] * bool(rows)
+        blocks += more_rows(len(changed) - len(shown))
+        for side, names in ((self.a, self.only_in_a), (self.b, self.only_in_b)):
+            blocks += [line(Span(f"only in {side}", "warning"), words.listing(names, 8))] * bool(names)
+        return [*blocks, *filter(None, [self.picture]), *(line(dim(note)) for note in self.notes)]
+
+
+def _members(value: Any, name: str, settings: Settings) -> dict[str, Any]:
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    members = {"": value} if type(value) is int else members_of("", value, settings.max_search_objects)
+    if not members:
+        raise BadInput(f"`{name}` is of type {type(value).__name__} and holds no tensor")
+    # A state dict's keys read better bare.
+    return {
+        key[2:-2] if key.startswith('["') and key.count('"') == 2 and key.endswith('"]') else key: item
+        for key, item in members.items()
+    }
+
+
+def diff_report(a: Any, b: Any, names: tuple[str, str], settings: Settings) -> DiffReport:
+    left, right = _members(a, names[0], settings), _members(b, names[1], settings)
+    if ("" in left) != ("" in right):
+        raise BadInput(f"one of `{names[0]}` and `{names[1]}` is a single tensor and the other a container")
+    differences, notes, picture, worst = [], [], None, 0.0
+    with internals.unobserved():
+        for key in filter(right.__contains__, left):
+            x, reference = comparable(left[key]), comparable(right[key])
+            if x is None or reference is None or x.numel() > settings.max_stats_elements:
+                notes.append(
+                    f"{key or names[0]}: not compared, because its values cannot be read or are over max_stats_elements"
+                )
+                continue
+            if is_tensor(left[key]) and is_tensor(right[key]):
+                kinds = [f"{facts.dtype} on {facts.device}" for facts in map(facts_of, (left[key], right[key]))]
+                notes += [" against ".join(kinds)] * (kinds[0] != kinds[1])
+                if internals.memory_id(left[key]) == internals.memory_id(right[key]) != 0:
+                    notes.append("the two sides share memory; for a snapshot, take a copy")
+            differences.append(difference := measure(key, x, reference, settings.tolerance))
+            if (
+                difference.badness > worst
+                and not difference.problem
+                and 1 < x.numel() <= _MOST_PICTURED
+                and settings.pictures
+            ):
+                worst = difference.badness
+                delta = (
+                    widened(x) - widened(reference)
+                    if x.dtype is not torch.bool and reference.dtype is not torch.bool
+                    else x.cpu().double() - reference.cpu().double()
+                )
+                picture = heatmap(delta, 64, f"{key} {names[0]} - {names[1]}".strip(), difference.worst_index)
+    only_left, only_right = (
+        tuple(key for key in one if key not in other) for one, other in ((left, right), (right, left))
+    )
+    return DiffReport(
+        *names, tuple(differences), only_left, only_right, tuple(dict.fromkeys(notes))[:10], picture, settings.max_rows
+    )

@@ -1,0 +1,61 @@
+"""The global state that a variant runs in, and its restoration."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+
+from . import devices
+from .variants import Variant
+
+
+@contextlib.contextmanager
+def environment(variant: Variant) -> Iterator[None]:
+    """Every run starts from the user's RNG state, and leaves everything as it found it."""
+    with contextlib.ExitStack() as stack:
+        restore = stack.callback
+        restore(torch.set_rng_state, torch.get_rng_state())
+        restore(random.setstate, random.getstate())
+        restore(numpy.random.set_state, numpy.random.get_state())
+        restore(torch.set_default_dtype, torch.get_default_dtype())
+        restore(torch.set_grad_enabled, torch.is_grad_enabled())
+        restore(
+            _restore_determinism,
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        restore(setattr, torch, "from_numpy", torch.from_numpy)
+        stack.enter_context(devices.device_rng_kept(variant.device))
+        stack.enter_context(devices.backend_flags_kept())
+        stack.enter_context(warnings.catch_warnings())
+        # A copied optimizer has lost the wrapper that a scheduler looks for.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
+        if "torch._dynamo" in sys.modules:  # Compiled code cannot be followed op by op.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if variant.device.type == "cuda":
+            devices.set_tf32(variant.precision == "tf32")
+            stack.enter_context(torch.cuda.device(variant.device))
+        if variant.autocast:
+            # Cached casts would go stale at the first optimizer step.
+            stack.enter_context(torch.autocast(variant.device.type, variant.autocast, cache_enabled=False))
+        torch.set_default_dtype(variant.dtype)
+        from_numpy = torch.from_numpy
+
+        def from_numpy_in_variant(array: Any) -> torch.Tensor:
+            tensor = from_numpy(array)
+            return tensor.to(variant.device, variant.dtype_for(tensor.dtype))
+
+        torch.from_numpy = from_numpy_in_variant  # type: ignore[assignment]  # No mode sees this call.
+        yield
+
+
+def _restore_determinism(enabled: bool, warn_only: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() != enabled:  # Setting it imports the compiler.
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -1,0 +1,81 @@
+"""The dispatcher's side of a watched run: shared random draws, peak memory, and the float64 shadow."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture import ops
+from .._live.storage import is_plain
+from . import devices
+from .draws import is_draw, shared_draw
+from .shadow import Shadow, tensors_of
+
+
+class PeakMemory:
+    """The most bytes in live tensors at the end of any op, inputs included."""
+
+    def __init__(self, device: torch.device, inputs: Iterable[torch.Tensor]) -> None:
+        self.peak = self._live = 0
+        self._device_type = device.type
+        self._storages: dict[int, weakref.finalize[..., Any]] = {}
+        self._gauge = None
+        self.count(inputs)
+        self._gauge = devices.allocation_gauge(device)
+        self._others = self._gauge() - self._live if self._gauge else 0
+
+    def count(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self._gauge:
+            self.peak = max(self.peak, self._gauge() - self._others)
+            return
+        for tensor in tensors:
+            if tensor.device.type != self._device_type:
+                continue
+            # A device with no real storages is counted by its tensors' sizes.
+            owner = tensor.untyped_storage() if is_plain(tensor) else tensor
+            if id(owner) not in self._storages and (owner is not tensor or tensor.layout is torch.strided):
+                nbytes = owner.nbytes if isinstance(owner, torch.Tensor) else owner.nbytes()
+                self._storages[id(owner)] = weakref.finalize(owner, self._release, id(owner), nbytes)
+                self._live += nbytes
+        self.peak = max(self.peak, self._live)
+
+    def _release(self, key: int, nbytes: int) -> None:
+        self._live -= nbytes
+        self._storages.pop(key, None)
+
+    def close(self) -> None:
+        while self._storages:
+            self._storages.popitem()[1].detach()
+
+
+class Observer(internals.DispatchMode):
+    def __init__(self, memory: PeakMemory, shadow: Shadow | None) -> None:
+        super().__init__()
+        self._memory = memory
+        self._shadow = shadow
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first op would import the whole compiler. Compiled code runs eagerly here.
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with internals.without_torch_function():
+            result = (
+                shared_draw(op, args, kwargs or {}, self._dispatch)
+                if is_draw(op)
+                else self._dispatch(op, args, kwargs or {})
+            )
+            self._memory.count(tensors_of(result))
+            return result
+
+    def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if internals.aten_name(op) in ops.UNINITIALISED:  # Leftover bytes would differ between variants.
+            result = op(*args, **kwargs)
+            return result.zero_() if is_plain(result) and not result.is_quantized else result
+        return self._shadow.run(op, args, kwargs) if self._shadow else op(*args, **kwargs)

@@ -1,0 +1,119 @@
+"""Search for a small part of the code to keep in higher precision, by running it that way."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from .._describe.facts import dtype_name
+from .._live.autograd import grad_fn_of
+from .._render import words
+from .blame import Cause
+from .redirect import Remedy
+from .runner import Runner
+from .variants import Variant
+
+_LOSS_SCALES = (2.0**15, 2.0**10)
+
+
+class RemedySearch:
+    """One time budget for a whole comparison."""
+
+    def __init__(self, runner: Runner, progress: Callable[[str], None]) -> None:
+        self._runner = runner
+        self._progress = progress
+        self._seconds_left = runner.settings.remedy_seconds
+
+    def fix_for(self, variant: Variant, cause: Cause, outputs: Sequence[str], before: float) -> tuple[str, bool]:
+        """The advice, and whether a run confirmed it."""
+        wider = dtype_name(variant.wider)
+        best: tuple[float, Remedy] | None = None
+        candidates = (
+            list(dict.fromkeys(self._candidates(cause)))
+            if variant.dtype is not variant.wider or variant.autocast or variant.precision == "tf32"
+            else []
+        )
+        tried = 0
+        for remedy in candidates:
+            if self._seconds_left <= 0:
+                break
+            error = self._error_with(variant, remedy, outputs)
+            tried += 1
+            if error <= self._runner.settings.tolerance:
+                remedy, error = self._shrunk(variant, remedy, outputs, error)
+                was = f" from {before:.1e}" if before < float("inf") else ""
+                return f"{_describe(remedy, wider)} brings the error{was} to {error:.1e} (checked)", True
+            best = min(best or (error, remedy), (error, remedy), key=lambda pair: pair[0])
+        if best and best[0] < before / 2:
+            return f"{_describe(best[1], wider)} only brings the error to {best[0]:.1e}, which is still too much", False
+        if tried == len(candidates):
+            return f"no part that was kept in {wider} helped" if tried else "", False
+        return f"try {_describe(candidates[tried], wider)} (not run: remedy_seconds was used up)", False
+
+    def _error_with(self, variant: Variant, remedy: Remedy, outputs: Sequence[str]) -> float:
+        self._progress(f"{variant.label}: {_describe(remedy, dtype_name(variant.wider))}")
+        started = time.monotonic()
+        outcome = self._runner.run(variant, remedy=remedy)
+        self._seconds_left -= time.monotonic() - started
+        found = [outcome.differences.get(name) for name in outputs or outcome.differences]
+        if outcome.crash or None in found:
+            return float("inf")
+        return max((d.badness for d in found if d and d.verdict != "near zero"), default=0.0)
+
+    def _shrunk(self, variant: Variant, remedy: Remedy, outputs: Sequence[str], error: float) -> tuple[Remedy, float]:
+        for line in sorted(remedy.lines, reverse=True)[:12]:
+            if len(remedy.lines) > 1 and self._seconds_left > 0:
+                smaller = replace(remedy, lines=remedy.lines - {line})
+                if (new := self._error_with(variant, smaller, outputs)) <= self._runner.settings.tolerance / 2:
+                    remedy, error = smaller, new
+        return remedy, error
+
+    def _candidates(self, cause: Cause) -> Iterator[Remedy]:
+        """From the cause alone, outwards."""
+        runner, source = self._runner, cause.source
+        names = runner.snapshot.names
+        if cause.kind == "gradient_underflow":
+            trained = tuple(
+                names[id(t)]
+                for t in runner.snapshot.tensors
+                if t.requires_grad and not grad_fn_of(t) and id(t) in names
+            )
+            yield from (Remedy(inputs=trained, loss_scale=scale) for scale in _LOSS_SCALES)
+        suspects = [*filter(None, [source]), *cause.suspects[:6]]
+        sites = [*filter(None, [cause.site]), *(s.place.site for s in suspects if s.place)]
+        sites += [cause.amplifier.place.site] if cause.amplifier else []
+        # An op that works in place is only as wide as the tensor that it writes to.
+        homes = [
+            s.home
+            for s in suspects
+            if s.home and source and s.place and source.place and s.place.site.line == source.place.site.line
+        ]
+        born = frozenset(home.born.site.line for home in homes if home.born and not home.input_name)
+        held = tuple(dict.fromkeys(home.input_name for home in homes if home.input_name))
+        if cause.site and cause.site.in_optimizer:
+            held = tuple(names[id(t)] for t in runner.snapshot.tensors if t.requires_grad and id(t) in names)
+        if cause.site and cause.site.module and not homes:
+            path = cause.site.module
+            while "." in path:
+                yield Remedy(modules=(path,))
+                yield Remedy(modules=(re.sub(r"\.\d+(?=\.|$)", ".*", path, count=1),))
+                path = path.rpartition(".")[0]
+        lines = [site.line for site in sites]
+        inputs = tuple(dict.fromkeys([*held, *(s.input_name for s in suspects if s.input_name)]))
+        if lines:
+            yield Remedy(born | {lines[0]}, inputs=held)
+            yield Remedy(born | set(lines), inputs=held)
+            yield Remedy(born | set(range(min(lines), max(lines) + 1)), inputs=held)
+        yield Remedy(born | set(lines), inputs=inputs)
+        everything = frozenset(runner.locator.lines_seen())
+        yield Remedy(everything, inputs=held)
+        yield Remedy(everything, inputs=inputs)
+
+
+def _describe(remedy: Remedy, wider: str) -> str:
+    parts = [f"line{'s' * (len(remedy.lines) > 1)} {words.ranges(remedy.lines)}"] * bool(remedy.lines)
+    parts += [*remedy.modules, *([words.quoted(remedy.inputs, 3)] if remedy.inputs else [])]
+    scaling = f"scaling the loss by {remedy.loss_scale:.0f}" * (remedy.loss_scale != 1)
+    return " and ".join(filter(None, [scaling, f"keeping {words.listing(parts)} in {wider}" * bool(parts)]))

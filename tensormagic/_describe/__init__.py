@@ -1,0 +1,1 @@
+"""One tensor: facts, statistics, storage sharing and pictures. Containers and modules get a row for each tensor."""

@@ -1,0 +1,126 @@
+"""The parameters and buffers of an nn.Module."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._live.autograd import grad_of
+from .._live.storage import region_of
+from .._render import words
+from .._render.document import Block, Inline, Span, Table, dim, line, more_rows, strong
+from .._render.report import DISPLAY_ONLY, Report
+from .._settings import Settings
+from .facts import facts_of
+from .stats import stats_of
+from .values import values_of
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    kind: str
+    shape: tuple[int | str, ...]
+    dtype: str
+    device: str
+    bytes: int
+    trainable: bool
+    tied_to: str | None
+    grad_norm: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class ModuleDescription(Report):
+    """Totals count tied weights once."""
+
+    type: str
+    parameters: int
+    trainable: int
+    bytes: int
+    members: tuple[Member, ...]
+    max_rows: int = field(default=40, metadata=DISPLAY_ONLY)
+
+    def _records(self) -> Sequence[Any]:
+        return self.members
+
+    def _document(self) -> Sequence[Block]:
+        totals = (words.count(self.parameters, "parameter"), f"{self.trainable:,} trainable", words.size(self.bytes))
+        if not self.members:
+            return [line(strong(self.type), "no parameters or buffers")]
+        any_grad = any(member.grad_norm is not None for member in self.members)
+        # A long table keeps the rows that have something to say.
+        urgent = sorted(self.members, key=lambda m: not (m.tied_to or (any_grad and _grad_trouble(m))))
+        kept = {member.name for member in urgent[: self.max_rows]}
+        rows = [_row(member, any_grad) for member in self.members if member.name in kept]
+        header = ("name", "tensor", "device", "bytes", "", "grad norm" * any_grad)
+        table = Table("sllrlr", rows, header)
+        return [line(strong(self.type), *totals), table, *more_rows(len(self.members) - len(rows))]
+
+
+def _grad_trouble(member: Member) -> bool:
+    return member.trainable and not (member.grad_norm and math.isfinite(member.grad_norm))
+
+
+def _row(member: Member, any_grad: bool) -> list[Inline]:
+    role: Inline = dim("trainable") if member.trainable else "frozen" if member.kind == "parameter" else dim("buffer")
+    if member.tied_to:
+        role = [role, f", tied to {member.tied_to}"]
+    gradient = norm_phrase(member.grad_norm) if any_grad and member.trainable else ""
+    signature = strong(member.dtype + words.shape(member.shape))
+    return [member.name, signature, member.device, words.size(member.bytes), role, gradient]
+
+
+def norm_phrase(norm: float | None) -> Inline:
+    if not norm:
+        return Span("none" if norm is None else "zero", "warning")
+    return words.number(norm) if math.isfinite(norm) else Span(words.number(norm), "error")
+
+
+def grad_norm(tensor: torch.Tensor) -> float | None:
+    """The L2 norm of `.grad`, or None if there is none to read. Call inside `unobserved()`."""
+    grad = grad_of(tensor)
+    if grad is None or (values := values_of(grad)).unreadable:
+        return None
+    stats = stats_of(values)
+    if stats.nan or stats.posinf or stats.neginf:
+        return math.nan if stats.nan else math.inf
+    return math.hypot((stats.std or 0) * math.sqrt(max(0, stats.count - 1)), (stats.mean or 0) * math.sqrt(stats.count))
+
+
+def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescription:
+    members: list[Member] = []
+    first_names: dict[object, str] = {}
+    parameters = trainable = nbytes = 0
+    tensors = [("parameter", *pair) for pair in torch.nn.Module.named_parameters(module, remove_duplicate=False)]
+    tensors += [("buffer", *pair) for pair in torch.nn.Module.named_buffers(module, remove_duplicate=False)]
+    with internals.unobserved():
+        for kind, name, tensor in tensors:
+            facts = facts_of(tensor)
+            region = region_of(tensor)
+            identity = (region.buffer.identity, region.offset, facts.logical_bytes) if region else id(tensor)
+            first = first_names.setdefault(identity, name)
+            size = facts.logical_bytes or 0
+            tied_to = first if first != name else None
+            members.append(
+                Member(
+                    name,
+                    kind,
+                    facts.shape,
+                    facts.dtype,
+                    facts.device,
+                    size,
+                    facts.requires_grad,
+                    tied_to,
+                    grad_norm(tensor),
+                )
+            )
+            if not tied_to:
+                elements = size // tensor.element_size() * (kind == "parameter")
+                parameters, trainable = parameters + elements, trainable + elements * facts.requires_grad
+                nbytes += size
+    return ModuleDescription(type(module).__name__, parameters, trainable, nbytes, tuple(members), settings.max_rows)

@@ -1,0 +1,77 @@
+"""Choose the description that suits an object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from .. import _torch_internals as internals
+from .._faults import BadInput
+from .._live.aliases import AliasIndex
+from .._live.scope import user_variables
+from .._live.walk import Walk, is_module, is_record_type, is_tensor, tensors_in
+from .._settings import Settings
+from .container import ContainerDescription, describe_container
+from .module import ModuleDescription, describe_module
+from .tensor import TensorDescription, describe_tensor, printed_values
+from .values import why_not_printed
+
+Description: TypeAlias = TensorDescription | ContainerDescription | ModuleDescription
+_MOST_LISTED = 5_000
+_GLANCE = 2_000  # Objects looked at before deciding that a result holds no tensor.
+_MOST_PRINTED = 100
+
+
+def describe(value: Any, namespace: Mapping[str, Any], settings: Settings, name: str | None = None) -> Description:
+    """The full description that `%tensor` and `tm.describe` give."""
+    if is_module(value):
+        return describe_module(value, settings)
+    index = AliasIndex(user_variables(namespace), settings.max_search_objects)
+    if is_tensor(value):
+        printed = printed_values(value)
+        return describe_tensor(value, index, settings, name=name, printed=printed, pictures=True, full=True)
+    members, complete = tensors_in(value, "", settings.max_search_objects)
+    if not members:
+        raise BadInput(f"{f'`{name}`' if name else 'this'} is of type {type(value).__name__} and holds no tensor")
+    return describe_container(value, members, complete, index, settings, most=_MOST_LISTED)
+
+
+def annotate(
+    value: Any,
+    namespace: Mapping[str, Any],
+    settings: Settings,
+    usual_text: Callable[[Any], str] | None,
+    pictures: bool,
+) -> Description | None:
+    """The automatic annotation of a result, or None if it is not ours to show.
+
+    `usual_text` gives what the user saw before; for a tensor, None means torch's repr.
+    """
+    if not is_tensor(value) and not _holds_tensors(value):
+        return None
+    index = AliasIndex(user_variables(namespace), settings.max_search_objects)
+    if is_tensor(value):
+        printed = usual_text(value) if usual_text and _printable(value) else printed_values(value)
+        return describe_tensor(value, index, settings, printed=printed, pictures=pictures)
+    members, complete = tensors_in(value, "", settings.max_search_objects)
+    printed = "(not printed: too many tensors, or one that is unsafe to print)"
+    if usual_text and len(members) <= _MOST_PRINTED and all(_printable(member.value) for member in members):
+        printed = usual_text(value)
+    return describe_container(value, members, complete, index, settings, most=settings.max_rows, printed=printed)
+
+
+def _printable(tensor: torch.Tensor) -> bool:
+    with internals.without_torch_function():
+        return not why_not_printed(tensor)
+
+
+def _holds_tensors(value: Any) -> bool:
+    kind = type(value)
+    if is_module(value) or not (issubclass(kind, (list, tuple, dict)) or is_record_type(kind)):
+        return False
+    if kind in (list, tuple):
+        value = value[:_GLANCE]
+    walk = Walk({"": value}, _GLANCE, open_objects=False)
+    return any(is_tensor(found.value) and not any(is_module(s.value) for s in found.lineage()) for found in walk)

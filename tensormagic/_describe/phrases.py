@@ -1,0 +1,100 @@
+"""The words of an annotation. Every feature uses these, so a tensor reads the same everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._live.aliases import MOST_SHARERS
+from .._live.storage import Relation
+from .._render import words
+from .._render.document import Inline, Span, dim, strong
+from .facts import Facts
+from .stats import Stats
+
+
+@dataclass(frozen=True)
+class Alias:
+    name: str
+    relation: Relation
+
+
+def layout_phrase(facts: Facts) -> Inline:
+    if facts.contiguous is None:
+        return facts.layout if facts.layout != "strided" else dim("contiguity not known")
+    offset = f", offset {facts.offset}" if facts.offset else ""
+    if facts.contiguous:
+        return "contiguous" + offset if offset else dim("contiguous")
+    return f"non-contiguous, strides {facts.strides}{offset}"
+
+
+def grad_phrase(facts: Facts) -> Inline:
+    if facts.grad_fn:
+        return facts.grad_fn
+    if any(trait.startswith("grad_fn") for trait in facts.traits):
+        return "requires_grad"
+    return "leaf, requires_grad" if facts.requires_grad else dim("no grad_fn")
+
+
+def sharing_phrase(aliases: Sequence[Alias], complete: bool = True, most: int = 4) -> Inline:
+    if not aliases:
+        return dim("no aliases" if complete else "no alias found (search cut short)")
+    remarks = {"overlaps": "", "same tensor": " (same tensor)", "may overlap": " (may overlap)"}
+    names = [words.clip(a.name, 70) + remarks.get(a.relation, " (other elements)") for a in aliases]
+    beyond = " at least" * (len(aliases) >= MOST_SHARERS) or " (search cut short)" * (not complete)
+    return ["shares storage with ", strong(words.listing(names, most)), beyond]
+
+
+def fact_phrases(facts: Facts, sharing: Inline = "") -> list[Inline]:
+    """The six facts, then anything unusual."""
+    kind = facts.type if facts.type != "Tensor" else ""
+    return [
+        strong(facts.signature),
+        facts.device,
+        layout_phrase(facts),
+        sharing,
+        grad_phrase(facts),
+        kind,
+        *facts.traits,
+    ]
+
+
+def trouble_phrases(stats: Stats) -> list[Inline]:
+    counts = ((stats.nan, "NaN"), (stats.posinf, "+inf"), (stats.neginf, "-inf"))
+    phrases: list[Inline] = [
+        Span(f"{'all' if amount == stats.count > 1 else f'{amount:,}'} {name}", "error")
+        for amount, name in counts
+        if amount
+    ]
+    if stats.zeros == stats.count > 1:
+        phrases.append(Span("all zero", "warning"))
+    return phrases
+
+
+def stats_phrases(stats: Stats, dtype: str = "") -> list[Inline]:
+    phrases = trouble_phrases(stats)
+    if not stats.count:
+        return [dim("empty")]
+    if stats.min is None or stats.zeros == stats.count > 1:
+        return phrases
+    if dtype == "bool":
+        return [f"{stats.count - stats.zeros:,} of {stats.count:,} True"]
+    if stats.min == stats.max:
+        lead = "" if stats.count == 1 else "the rest " if phrases else "all "
+        return [*phrases, lead + words.number(stats.min, 5)]
+    # Enough digits to tell the smallest from the largest.
+    digits = next((d for d in (3, 6, 9) if words.number(stats.min, d) != words.number(stats.max, d)), 17)
+    for label, value in (("min ", stats.min), ("max ", stats.max), ("mean ", stats.mean)):
+        phrases.append([dim(label), words.number(value, digits)])
+    phrases.append([dim("std "), words.number(stats.std)])
+    return [*phrases, dim(words.count(stats.zeros, "zero"))] if stats.zeros else phrases
+
+
+def bytes_phrase(facts: Facts) -> Inline:
+    logical, stored = facts.logical_bytes, facts.storage_bytes
+    if logical is None or stored is None or logical == stored:
+        known = logical if logical is not None else stored
+        return "" if known is None else dim(words.size(known))
+    if logical < stored and facts.layout == "strided":
+        return dim(f"{words.size(logical)} of a {words.size(stored)} storage")
+    return dim(f"{words.size(logical)} logical, {words.size(stored)} stored")

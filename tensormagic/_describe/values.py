@@ -1,0 +1,116 @@
+"""Get at the values of any kind of tensor, or say why that cannot be done."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import _torch_internals as internals
+from .._live.storage import fits_storage, is_plain
+from .facts import dtype_name
+
+# Kinds that must be converted whole before they can be read are converted only up to this size.
+_MOST_CONVERTED = 1 << 26
+_MOST_PRINTED = 50_000
+_UNREADABLE_DTYPES = ("bits", "float4", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)))
+
+
+@dataclass
+class Values:
+    """Detached, strided pieces that together hold every value; or the reason that there are none."""
+
+    pieces: list[torch.Tensor] = field(default_factory=list)
+    implicit_zeros: int = 0
+    scope: str = ""  # What the pieces cover, where that is not simply the tensor.
+    unreadable: str = ""
+    in_shape: bool = True  # Whether the one piece has the tensor's own shape.
+
+
+def values_of(tensor: torch.Tensor) -> Values:
+    """Call inside `unobserved()`."""
+    if reason := _why_unreadable(tensor):
+        return Values(unreadable=reason)
+    if internals.is_transform_wrapper(tensor):
+        return values_of(internals.unwrap_finished_transform(tensor))
+    if is_plain(tensor) and not tensor.is_quantized and not internals.is_zero_tensor(tensor):
+        return Values([tensor.detach()], scope="of magnitudes" if tensor.is_complex() else "")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _converted(tensor)
+    except Exception as error:  # A subclass or backend may refuse in any way it likes.
+        return Values(unreadable=f"{type(tensor).__name__} refused to give its values ({type(error).__name__})")
+
+
+def _why_unreadable(tensor: torch.Tensor) -> str:
+    dtype = dtype_name(tensor.dtype)
+    if torch.nn.parameter.is_lazy(tensor):
+        return "it is not initialised until the module's first call"
+    if internals.is_fake(tensor):
+        return "a fake tensor has no values"
+    if tensor.is_meta:
+        return "a meta tensor has no values"
+    if dtype.startswith(_UNREADABLE_DTYPES[:2]) or dtype in _UNREADABLE_DTYPES:
+        return f"torch cannot read {dtype} as numbers"
+    if internals.is_transform_wrapper(tensor):
+        finished = internals.unwrap_finished_transform(tensor) is not tensor
+        return "" if finished else "it belongs to a torch.func transform"
+    return storage_problem(tensor)
+
+
+def storage_problem(tensor: torch.Tensor) -> str:
+    if internals.is_transform_wrapper(tensor) or tensor.is_meta or internals.is_fake(tensor):
+        return ""
+    if internals.has_own_dispatch(tensor):
+        return next(filter(None, map(storage_problem, internals.inner_tensors(tensor))), "")
+    if not is_plain(tensor) or fits_storage(tensor):
+        return ""
+    left = tensor.untyped_storage().nbytes()
+    return f"its storage was shrunk to {left} bytes" if left else "its storage was freed"
+
+
+def _converted(tensor: torch.Tensor) -> Values:
+    if (shard := internals.local_shard(tensor)) is not None:
+        values = values_of(shard)
+        partial = any(placement.is_partial() for placement in tensor.placements)  # type: ignore[attr-defined]
+        values.scope = "of the local shard" + (", before its pending reduction" if partial else "")
+        return values
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        return Values([internals.masked_values(tensor)], scope="of the unmasked values", in_shape=False)
+    if tensor.is_nested:
+        with internals.with_torch_function():
+            return Values([piece.detach() for piece in tensor.detach().unbind()], in_shape=False)
+    if "sparse" in str(tensor.layout):
+        tensor = tensor.detach()
+        stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        scope = "of magnitudes" if tensor.is_complex() else ""
+        return Values([stored], math.prod(tensor.shape) - stored.numel(), scope, in_shape=False)
+    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine and tensor.numel() > _MOST_CONVERTED:
+        return Values([tensor.detach()])  # Dequantized a chunk at a time.
+    if tensor.numel() > _MOST_CONVERTED and not tensor.is_quantized:
+        return Values(unreadable="it would have to be copied whole; describe a slice of it")
+    if tensor.is_quantized:
+        return Values([tensor.dequantize()], scope="dequantized")
+    if tensor.is_mkldnn:
+        return Values([tensor.detach().to_dense()])
+    if type(tensor).__module__.startswith("torch.distributed"):
+        return Values(unreadable="reading it could start a collective")
+    # A wrapper subclass or an exotic device: ask it once for a plain copy, as its repr would.
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    copy.copy_(tensor)
+    return Values([copy])
+
+
+def why_not_printed(tensor: torch.Tensor) -> str:
+    """Why torch's own repr must not be called on this tensor: it would crash the process, or hang."""
+    if problem := storage_problem(tensor):
+        return problem
+    if not is_plain(tensor):
+        return ""
+    threshold, edge = internals.print_limits()
+    if tensor.numel() > threshold and math.prod(min(size, 2 * edge) for size in tensor.shape) > _MOST_PRINTED:
+        return f"even abbreviated, {tensor.dim()} dimensions are too many to print"
+    return ""

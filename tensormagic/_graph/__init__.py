@@ -1,0 +1,1 @@
+"""%tensor_graph: walk, fold, draw."""

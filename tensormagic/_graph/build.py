@@ -1,0 +1,200 @@
+"""From live tensors to a graph report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture.recorder import Recorder
+from .._faults import BadInput
+from .._live.autograd import grad_fn_of
+from .._live.modules import module_paths
+from .._live.scope import user_variables
+from .._live.walk import Found, best_names, is_module, is_tensor, tensors_in
+from .._settings import Settings, unknown
+from .draw import to_dot
+from .fold import Folder, Group
+from .infer import infer_modules
+from .layout import LayoutFailed, to_svg
+from .nodes import Graph, walk
+from .report import GraphReport
+from .view import build_view
+
+DIRECTIONS = ("TB", "LR", "BT", "RL")
+_MOST_DRAWN = 2_000
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    depth: int | None = None
+    expand: Sequence[str] = ()
+    focus: str | None = None
+    full: bool = False
+    direction: str = "TB"
+
+    def __post_init__(self) -> None:
+        if self.direction.upper() not in DIRECTIONS:
+            raise BadInput(unknown("direction", self.direction.upper(), DIRECTIONS))
+        if self.depth is not None and self.depth < 0:
+            raise BadInput(f"depth must be 0 or more, not {self.depth}")
+
+
+def roots_of(value: Any, name: str, settings: Settings) -> dict[str, torch.Tensor]:
+    if is_module(value):
+        raise BadInput("a module has no graph of its own; pass its output, or the loss")
+    roots = {found.name: found.value for found in tensors_in(value, name, settings.max_search_objects)[0]}
+    if not roots:
+        raise BadInput(f"{f'`{name}`' if name else 'this'} is of type {type(value).__name__} and holds no tensor")
+    return roots
+
+
+def graph_report(
+    roots: Mapping[str, torch.Tensor],
+    namespace: Mapping[str, Any],
+    settings: Settings,
+    options: GraphOptions,
+    recorder: Recorder | None = None,
+) -> GraphReport:
+    variables = user_variables(namespace)
+    with internals.unobserved():
+        names = best_names(variables, settings.max_search_objects)
+        if not any(map(grad_fn_of, roots.values())):
+            return GraphReport(notes=(_why_no_graph(roots, names),))
+        modules = module_paths(variables, settings.max_search_objects)
+        graph = walk(roots, names, recorder)
+        owners, unreached = _parameters(graph, modules, names)
+    if recorder is None:
+        infer_modules(graph, owners, modules)
+    title = ", ".join(graph.nodes[root].name or "" for root in graph.roots[:3]).strip(", ")
+    if options.focus:
+        graph = _focused(graph, options.focus)
+    types = {path: type(module).__name__ for path, module in modules.items()}
+    options = replace(options, expand=[_full_path(path, graph) for path in options.expand])
+    report = GraphReport(
+        nodes=tuple(graph.nodes),
+        saved_bytes=graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
+        saved_leaf_bytes=graph.saved_leaf_bytes,
+        unreached=unreached,
+        notes=tuple(
+            filter(
+                None, [internals.missing_for("saved tensors"), options.focus and f"only the paths to {options.focus}"]
+            )
+        ),
+        title=title,
+    )
+    return _drawn(report, graph, types, settings, options, recorded=recorder is not None)
+
+
+def _drawn(
+    report: GraphReport,
+    graph: Graph,
+    types: Mapping[str, str],
+    settings: Settings,
+    options: GraphOptions,
+    recorded: bool,
+) -> GraphReport:
+    folder = Folder(graph, types)
+    failure = ""
+    for groups, most in _attempts(graph, folder, settings.max_graph_nodes, options):
+        if len(groups) > _MOST_DRAWN:
+            failure = f"{len(groups):,} nodes are more than can be drawn ({_MOST_DRAWN:,})"
+            continue
+        boxes, arrows = build_view(graph, folder, groups, most)
+        folded = len(boxes) < len(graph.nodes)
+        dot = to_dot(boxes, arrows, options.direction.upper(), types if folded or recorded else None)
+        notes = [f"folded harder than asked, because {failure}"] * bool(failure)
+        if folded:
+            inferred = "" if recorded else "; folds are inferred from parameter names and structure"
+            notes.append(
+                f"{len(graph.nodes):,} nodes folded to {len(boxes)}{inferred}. Try --expand PATH, --depth N or --full"
+            )
+        drawn = replace(report, boxes=tuple(boxes), arrows=tuple(arrows), dot=dot, notes=(*report.notes, *notes))
+        try:
+            return replace(drawn, svg=to_svg(dot, settings.layout_seconds))
+        except LayoutFailed as error:
+            failure = str(error)
+    return replace(drawn, notes=(*report.notes, *notes[-1:] * folded, f"there is no picture, because {failure}"))
+
+
+def _attempts(graph: Graph, folder: Folder, most: int, options: GraphOptions) -> Iterator[tuple[list[Group], int]]:
+    """What was asked for, and then the default fold if that differs."""
+    is_small = len(graph.nodes) <= most
+    if options.full or (is_small and options.depth is None):
+        yield folder.every_op(), most
+        if is_small:
+            return
+    elif options.depth is not None or options.expand:
+        yield folder.fold(most, options.depth, options.expand), _MOST_DRAWN
+    yield folder.fold(most, None, ()), most
+
+
+def _parameters(
+    graph: Graph, modules: Mapping[str, torch.nn.Module], names: Mapping[int, Found]
+) -> tuple[dict[int, list[str]], tuple[str, ...]]:
+    """The modules that hold each leaf, and the trainable parameters of the same models that are not in the graph."""
+    owners: dict[int, list[str]] = {}
+    missing: dict[int, tuple[str, str]] = {}
+    for path, module in modules.items():
+        for name, parameter in internals.module_members(module)[0].items():
+            if (leaf := graph.leaf_ids.get(id(parameter))) is not None:
+                owners.setdefault(leaf, []).append(path)
+                graph.nodes[leaf].module = owners[leaf][0]
+            elif is_tensor(parameter) and parameter.requires_grad:
+                found = names.get(id(parameter))
+                missing[id(parameter)] = path, found.name if found else f"{path}.{name}"
+    models = {path.partition(".")[0] for paths in owners.values() for path in paths}
+    return owners, tuple(name for path, name in missing.values() if path.partition(".")[0] in models)
+
+
+def _dotted(name: str) -> str:
+    return name.replace("[", ".").replace("]", "")
+
+
+def _full_path(given: str, graph: Graph) -> str:
+    used = {node.module for node in graph.nodes if node.module}
+    paths = sorted({".".join(path.split(".")[:n]) for path in used for n in range(1, path.count(".") + 2)}, key=len)
+    match = next((path for path in paths if f".{path}".endswith(f".{_dotted(given)}") or path == given), None)
+    if match is None:
+        raise BadInput(unknown("module", given, [*paths, *(path.partition(".")[2] for path in paths if "." in path)]))
+    return match
+
+
+def _focused(graph: Graph, name: str) -> Graph:
+    named = [node for node in graph.nodes if node.name]
+    kept = {node.id for node in named if node.name == name} or {
+        node.id for node in named if f".{_dotted(name)}." in f".{_dotted(node.name or '')}."
+    }
+    if not kept:
+        raise BadInput(unknown("leaf", name, [str(node.name) for node in named]))
+    for op in graph.nodes[: graph.op_count]:
+        if not kept.isdisjoint(op.inputs):
+            kept.add(op.id)
+    ids = {old: new for new, old in enumerate(sorted(kept))}
+    nodes = []
+    for old, new in ids.items():
+        node = graph.nodes[old]
+        edges = [
+            (ids[source], slot) for source, slot in zip(node.inputs, node.input_slots, strict=True) if source in ids
+        ]
+        nodes.append(replace(node, id=new, inputs=tuple(e[0] for e in edges), input_slots=tuple(e[1] for e in edges)))
+    return Graph(nodes, sum(node.kind == "op" for node in nodes), [ids[r] for r in graph.roots if r in ids], {})
+
+
+def _why_no_graph(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found]) -> str:
+    if len(roots) != 1:
+        return "there is no graph: none of the tensors has a grad_fn"
+    ((name, tensor),) = roots.items()
+    name = name or (names[id(tensor)].name if id(tensor) in names else "")
+    if tensor.requires_grad:
+        reason = "it is a leaf, where a graph starts; draw something computed from it"
+    elif tensor.is_inference():
+        reason = "it was made under inference_mode"
+    elif not (tensor.is_floating_point() or tensor.is_complex()):
+        reason = "only floating-point tensors have gradients"
+    else:
+        reason = "it does not require grad, so no input did, or it was detached or made under no_grad"
+    return f"{f'`{name}`' if name else 'this tensor'} has no graph: {reason}"

@@ -1,0 +1,128 @@
+"""Write a view as DOT, and as a text tree."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+import graphviz
+
+from .._render import words
+from .fold import short_path
+from .view import Arrow, Box
+
+# Nodes bring their own light background, and lines are mid-grey, so the picture suits any page.
+_GREY, _INK, _RED, _AMBER = "#858585", "#1f2328", "#cf222e", "#9a6700"
+_FILL = {"op": "#f4f5f7", "fold": "#ece6fa", "leaf": "#dbeafe", "input": "#ffffff"}
+_ROOT_FILL = "#d8f3dc"
+_FONT = "Helvetica,Arial,sans-serif"
+_MOST_TREE_LINES = 200
+
+
+def _text(text: str) -> str:
+    # dot reads backslash sequences even inside an HTML label.
+    return escape(words.clip(text, 200)).replace("\\", "\\\\")
+
+
+def _label(box: Box) -> str:
+    def font(text: str, colour: str, size: int) -> str:
+        return f'<font color="{colour}" point-size="{size}">{_text(text)}</font>'
+
+    headline = "  ".join(filter(None, [box.title, box.subtitle]))
+    rows = [f"<b>{_text(box.name)}</b>"] if box.name and box.kind != "fold" else []
+    rows += [f"<b>{_text(headline)}</b>" if box.kind == "fold" else _text(headline)] if headline else []
+    rows += [font(detail, "#57606a", 9) for detail in box.details]
+    rows += [f"<b>{_text(box.name)}</b>"] if box.name and box.kind == "fold" else []
+    rows += [font(box.mark_text, _colour(box), 10)] if box.mark_text else []
+    cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
+    return f'<<table border="0" cellborder="0" cellspacing="0" cellpadding="0">{cells}</table>>'
+
+
+def _colour(box: Box) -> str:
+    if not box.mark_text:
+        return "#9aa0a6"
+    return _AMBER if box.mark in ("zero gradient", "no gradient") else _RED
+
+
+def to_dot(boxes: Sequence[Box], arrows: Sequence[Arrow], direction: str, frames: Mapping[str, str] | None) -> str:
+    """`frames` gives the class of each module to draw a frame around; None draws no frames."""
+    dot = graphviz.Digraph(
+        graph_attr={
+            "rankdir": direction,
+            "bgcolor": "transparent",
+            "ranksep": "0.2",
+            "nodesep": "0.25",
+            "fontname": _FONT,
+        },
+        node_attr={
+            "shape": "box",
+            "fontname": _FONT,
+            "fontsize": "11",
+            "fontcolor": _INK,
+            "height": "0.28",
+            "width": "0.5",
+            "margin": "0.12,0.04",
+        },
+        edge_attr={"color": _GREY, "fontcolor": _GREY, "fontname": _FONT, "fontsize": "9", "arrowsize": "0.6"},
+    )
+    clusters: dict[str, Any] = {"": dot}
+    for box in boxes:
+        parts = box.module.split(".") if frames is not None and box.module else []
+        home = ""
+        for length in range(1, len(parts) + 1):
+            path = ".".join(parts[:length])
+            if frames and frames.get(path) not in ("ModuleList", "ModuleDict"):
+                home = path
+                if path not in clusters:
+                    label = f"<{_text(f'{short_path(path)}  {frames.get(path, str())}')}>"
+                    look = {
+                        "style": "rounded",
+                        "color": "#85858566",
+                        "fontcolor": _GREY,
+                        "fontsize": "9",
+                        "margin": "6",
+                    }
+                    clusters[path] = graphviz.Digraph(
+                        f"cluster_{len(clusters)}", graph_attr={"label": label, "labeljust": "l", **look}
+                    )
+        clusters[home].node(
+            f"n{box.id}",
+            _label(box),
+            style="filled" + ",rounded" * (box.kind in ("op", "fold")) + ",dashed" * (box.kind == "input"),
+            fillcolor=_ROOT_FILL if box.is_root else _FILL[box.kind],
+            color=_colour(box),
+            penwidth="2" if box.mark_text else "0.8",
+        )
+    for path in sorted(filter(None, clusters), key=len, reverse=True):  # A subgraph is copied in, so inner ones first.
+        outer = max((other for other in clusters if not other or path.startswith(other + ".")), key=len)
+        clusters[outer].subgraph(clusters[path])
+    for arrow in arrows:
+        dot.edge(f"n{arrow.source}", f"n{arrow.target}", graphviz.escape(f" {arrow.label}") if arrow.label else None)
+    return str(dot.source)
+
+
+def to_tree(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> str:
+    """From each result down to the leaves. The longest branch carries straight on, so chains do not drift right."""
+    operands: dict[int, list[Arrow]] = {box.id: [] for box in boxes}
+    for arrow in arrows:
+        operands[arrow.target].append(arrow)
+    used = {arrow.source for arrow in arrows}
+    stack = [(box.id, "", "", "") for box in boxes if box.id not in used]
+    lines: list[str] = []
+    seen = set()
+    while stack and len(lines) < _MOST_TREE_LINES:
+        at, lead, indent, shape = stack.pop()
+        box = boxes[at]
+        headline = "  ".join(filter(None, [box.name, f"{box.title} {box.subtitle}".strip(), shape]))
+        if at in seen:
+            lines.append(f"{lead}{headline}  (see above)")
+            continue
+        seen.add(at)
+        lines.append("  ".join(filter(None, [lead + headline, *box.details, box.mark_text and f"! {box.mark_text}"])))
+        below = sorted(operands[at], key=lambda arrow: (boxes[arrow.source].kind in ("op", "fold"), arrow.source))
+        if below and boxes[below[-1].source].kind in ("op", "fold"):
+            main = below.pop()
+            stack.append((main.source, indent, indent, main.label))
+        stack += [(arrow.source, indent + "|-- ", indent + "|   ", arrow.label) for arrow in reversed(below)]
+    return "\n".join(lines + ["... more; to_frame() lists every node"] * bool(stack))

@@ -1,0 +1,201 @@
+"""Choose which ops to draw as one node.
+
+Every group is a run of consecutive ops. Ops are in running order, so a folded graph never has a cycle.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from .._render import words
+from .nodes import Graph
+
+_MOST_RANKS = 15  # About 1,100 pt of stacked nodes.
+_PERIODS_TRIED = 24
+_LONGEST_PERIOD = 2_000
+
+
+@dataclass(slots=True)
+class Group:
+    """`kind` is op, ops (several with nothing in common), module, or repeat."""
+
+    kind: str
+    start: int
+    end: int
+    path: str  # The module that it is, or that it lies in.
+    parts: Sequence[Group] = ()  # What a repeat is made of.
+    times: int = 1
+
+
+class Folder:
+    def __init__(self, graph: Graph, types: Mapping[str, str]) -> None:
+        self._ops = graph.nodes[: graph.op_count]
+        self._types = types
+
+    def every_op(self) -> list[Group]:
+        return [Group("op", op.id, op.id + 1, op.module) for op in self._ops]
+
+    def fold(self, most: int, depth: int | None, expand: Sequence[str]) -> list[Group]:
+        room = max(1, min(_MOST_RANKS, most // 2))
+        view = self._inside(Group("module", 0, len(self._ops), ""))
+        if depth is None:
+            view = self._open_while_room(self._squeeze(view, room), room)
+        while (opened := [part for group in view for part in self._as_asked(group, depth, expand)]) != view:
+            view = opened
+        return view
+
+    def _open_while_room(self, view: list[Group], room: int) -> list[Group]:
+        """Open models before the runs of loose ops between them. Repeats and single layers stay shut."""
+        for kind in ("module", "ops"):
+            waiting = deque(view)
+            while waiting:
+                group = waiting.popleft()
+                if group.kind != kind or (kind == "module" and len(view) > 1 and self._is_layer(group)):
+                    continue
+                inside = (
+                    self._inside(group)
+                    if len(view) == 1 or kind == "module" or group.end - group.start <= room
+                    else None
+                )
+                if inside and len(view) == 1:
+                    inside = self._squeeze(inside, room)
+                if inside and len(view) - 1 + len(inside) <= room and inside != [group]:
+                    at = view.index(group)
+                    view[at : at + 1] = inside
+                    waiting += inside
+        return view
+
+    def _as_asked(self, group: Group, depth: int | None, expand: Sequence[str]) -> list[Group]:
+        def wanted(part: Group) -> bool:
+            shallow = depth is not None and part.path.count(".") < depth
+            return part.kind == "module" and (
+                shallow or any((path + ".").startswith(part.path + ".") for path in expand)
+            )
+
+        if group.kind == "repeat" and any(map(wanted, group.parts)):
+            period = len(group.parts) // group.times
+            turns = [group.parts[i : i + period] for i in range(0, len(group.parts), period)]
+            if len({part.path for part in group.parts}) <= period:  # Unrolled steps: show the first.
+                return [*turns[0], *self._with_repeats(group.parts[period:])]
+            runs = groupby(turns, lambda turn: any(map(wanted, turn)))
+            flat = [(is_open, [part for turn in run for part in turn]) for is_open, run in runs]
+            return [part for is_open, parts in flat for part in (parts if is_open else self._with_repeats(parts))]
+        if group.kind == "ops" and group.path in expand and group.end - group.start <= 50:
+            return self._inside(group)
+        return self._inside(group) if wanted(group) else [group]
+
+    def _is_layer(self, group: Group) -> bool:
+        return all(op.module == group.path for op in self._ops[group.start : group.end])
+
+    def _inside(self, group: Group) -> list[Group]:
+        ops = self._ops[group.start : group.end]
+        if group.kind == "ops":
+            return [Group("op", op.id, op.id + 1, group.path) for op in ops]
+        prefix = group.path + "." if group.path else ""
+        parts = []
+        for child, run in groupby(ops, lambda op: op.module[len(prefix) :].partition(".")[0]):
+            ids = [op.id for op in run]
+            if child:
+                parts.append(Group("module", ids[0], ids[-1] + 1, prefix + child))
+            else:
+                parts += [Group("op", i, i + 1, group.path) for i in ids]
+        merged: list[Group] = []
+        loose = groupby(
+            self._with_repeats(parts),
+            lambda part: (part.kind == "op", part.kind == "op" and self._ops[part.start].line),
+        )
+        for (is_loose, _), grouped in loose:
+            members = list(grouped)
+            merged += [_joined(members, group.path)] if is_loose else members
+        return merged
+
+    def _squeeze(self, parts: list[Group], room: int) -> list[Group]:
+        if len(parts) <= room:
+            return parts
+        step = math.ceil(len(parts) / room)
+        return [
+            _joined(
+                parts[i : i + step], parts[i].path if parts[i].kind != "module" else parts[i].path.rpartition(".")[0]
+            )
+            for i in range(0, len(parts), step)
+        ]
+
+    def _token(self, part: Group) -> str:
+        if part.kind == "op":
+            return self._ops[part.start].op
+        return f"{re.sub(r'[0-9]+$', '', part.path)} {self._types.get(part.path)}"
+
+    def _with_repeats(self, parts: Sequence[Group]) -> list[Group]:
+        """Replace each stretch that repeats itself. A few periods are tried at each place, so this is linear."""
+        tokens = list(map(self._token, parts))
+        following: list[int | None] = [None] * len(tokens)
+        latest: dict[str, int] = {}
+        for i in reversed(range(len(tokens))):
+            following[i], latest[tokens[i]] = latest.get(tokens[i]), i
+        result, i = [], 0
+        while i < len(parts):
+            best, again = (1, 1), following[i]
+            for _ in range(_PERIODS_TRIED):
+                if (
+                    again is None
+                    or (period := again - i) > _LONGEST_PERIOD
+                    or best[0] * best[1] > (len(parts) - i) * 0.9
+                ):
+                    break
+                times = 1
+                if tokens[again + 1 : again + 3] == tokens[i + 1 : i + 3] or period < 3:
+                    unit = tokens[i:again]
+                    while tokens[i + times * period : i + (times + 1) * period] == unit:
+                        times += 1
+                if times > 1 and period * times > best[0] * best[1] + best[0]:
+                    best = period, times
+                again = following[again]
+            period, times = best
+            stretch = parts[i : i + period * times]
+            blocks = period == 1 and stretch[0].kind == "module"
+            if times >= 2 and (blocks or (times >= 3 and stretch[-1].end - stretch[0].start >= 8)):
+                inside = stretch[0].path.rpartition(".")[0] if stretch[0].kind == "module" else stretch[0].path
+                result.append(Group("repeat", stretch[0].start, stretch[-1].end, inside, stretch, times))
+                i += len(stretch)
+            else:
+                result.append(parts[i])
+                i += 1
+        return result
+
+    def title(self, group: Group) -> tuple[str, str]:
+        """A headline such as `h.0-5`, and what it is, such as `GPT2Block x6`."""
+        if group.kind == "module":
+            return short_path(group.path), self._types.get(group.path, "")
+        if group.kind == "repeat":
+            unit = group.parts[: len(group.parts) // group.times]
+            paths = [part.path for part in group.parts if part.kind == "module"]
+            kinds = ", ".join(
+                dict.fromkeys(self._types.get(p.path, "") if p.kind == "module" else self._token(p) for p in unit)
+            )
+            if len(set(paths)) == len(paths) > 1:
+                last = re.search(r"[0-9]*$", paths[-1])
+                return f"{short_path(paths[0])}-{last[0] if last else ''}", f"{words.clip(kinds, 44)} x{group.times}"
+            called = ", ".join(dict.fromkeys(map(short_path, paths)))
+            return words.clip(
+                called or kinds, 44
+            ), f"{words.clip(kinds, 30) + ' ' if called else ''}x{group.times:,} steps"
+        ops = self._ops[group.start : group.end]
+        held = dict.fromkeys(short_path(op.module) for op in ops if op.module != group.path)
+        names = list(held or dict.fromkeys(op.op for op in ops))
+        return words.clip(", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]]), 50), ""
+
+
+def _joined(parts: Sequence[Group], path: str) -> Group:
+    return parts[0] if len(parts) == 1 else Group("ops", parts[0].start, parts[-1].end, path)
+
+
+def short_path(path: str) -> str:
+    """The last name of a path, with the list that it is numbered in: `h.0`, `attn`."""
+    parts = path.split(".")
+    named = max((i for i, part in enumerate(parts) if not part.isdigit()), default=0)
+    return ".".join(parts[named:])

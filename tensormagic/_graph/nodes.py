@@ -1,0 +1,180 @@
+"""Walk a live autograd graph into plain records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture.recorder import Constant, Recorder
+from .._describe.facts import dtype_name
+from .._describe.module import grad_norm
+from .._describe.values import values_of
+from .._live.autograd import grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
+from .._live.storage import buffer_of
+from .._live.walk import Found, is_tensor
+from .._render import words
+
+# From harmless to fatal. A folded node carries its worst member's.
+MARKS = ("", "freed", "zero gradient", "no gradient", "inf gradient", "NaN gradient", "overwritten")
+
+
+@dataclass(slots=True)
+class Node:
+    """`kind` is op, leaf, or input (an operand that needs no gradient). `inputs` holds the ids of its operands.
+
+    `saved_bytes` counts each storage at the first node that saves it, and leaves out the leaves' own memory.
+    """
+
+    id: int
+    kind: str
+    op: str
+    grad_fn: str | None = None
+    name: str | None = None
+    shapes: tuple[tuple[int, ...] | None, ...] = ()
+    dtype: str = ""
+    device: str = ""
+    inputs: tuple[int, ...] = ()
+    input_slots: tuple[int, ...] = ()  # Which output of each operand.
+    module: str = ""
+    line: int | None = None
+    source: str = ""
+    saved: tuple[str, ...] = ()
+    saved_bytes: int = 0
+    mark: str = ""
+    value: float | None = None
+    grad: float | None = None
+    grad_norm: float | None = None
+
+
+@dataclass
+class Graph:
+    """Ops come first, in the order they ran; then leaves and inputs."""
+
+    nodes: list[Node]
+    op_count: int
+    roots: list[int]
+    leaf_ids: dict[int, int]  # id(tensor) to node, valid while the caller holds the roots.
+    saved_leaf_bytes: int = 0
+
+
+def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder: Recorder | None) -> Graph:
+    """Call inside `unobserved()`."""
+    live = list(nodes_behind(grad_fn_of(root) for root in roots.values()))
+    parents = {node: [edge for edge in node.next_functions if edge[0] is not None] for node in live}
+    ops = _in_running_order([node for node in live if leaf_of(node) is None], parents)
+    leaves = [node for node in reversed(live) if leaf_of(node) is not None]
+    ids = {node: i for i, node in enumerate([*ops, *leaves])}
+    graph = Graph([], len(ops), [], {id(node.variable): ids[node] for node in leaves})
+    for node, i in ids.items():
+        outputs, edges = internals.node_outputs(node), parents[node]
+        _, dtype, device = outputs[0] if outputs else (None, None, None)
+        graph.nodes.append(
+            Node(
+                i,
+                "op" if i < len(ops) else "leaf",
+                op_name(node) if i < len(ops) else "leaf",
+                type(node).__name__,
+                None,
+                tuple([output[0] for output in outputs]),
+                dtype_name(dtype) if dtype else "",
+                str(device or ""),
+                tuple([ids[parent] for parent, _ in edges]),
+                tuple([slot for _, slot in edges]),
+            )
+        )
+    _read_saved(graph, ops, [node.variable for node in leaves])
+    named = [(found.value, found) for found in names.values() if is_tensor(found.value)]
+    for tensor, found in reversed(named):
+        if (at := ids.get(grad_fn_of(tensor), graph.leaf_ids.get(id(tensor)))) is not None:
+            _name(graph.nodes[at], found.name, tensor)
+    for name, root in roots.items():
+        if (at := ids.get(grad_fn_of(root))) is not None:
+            _name(graph.nodes[at], name or graph.nodes[at].name, root)
+            graph.roots.append(at)
+    _read_gradients(graph, [node.variable for node in leaves])
+    if recorder is not None:
+        _place(graph, ops, recorder)
+    return graph
+
+
+def _in_running_order(ops: list[Any], parents: Mapping[Any, Sequence[tuple[Any, int]]]) -> list[Any]:
+    """Sequence numbers are per thread, so they only suggest an order; operands must still come first."""
+    ordered: dict[Any, None] = {}
+    is_op = set(ops)
+    for start in sorted(ops, key=internals.node_number):
+        stack = [start]
+        while stack:
+            waiting = [parent for parent, _ in parents[stack[-1]] if parent not in ordered and parent in is_op]
+            if waiting:
+                stack += waiting
+            else:
+                ordered[stack.pop()] = None
+    return list(ordered)
+
+
+def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor]) -> None:
+    of_leaves = set(map(internals.memory_id, leaves))
+    counted = set()
+    for node, record in zip(ops, graph.nodes, strict=False):
+        for slot, state, tensor in saved_by(node):
+            record.saved += (slot if state == "kept" else f"{slot} ({state})",)
+            if state in MARKS:
+                record.mark = max(record.mark, state, key=MARKS.index)
+            if tensor is not None and (memory := internals.memory_id(tensor)) not in counted:
+                counted.add(memory)
+                nbytes = buffer.nbytes if (buffer := buffer_of(tensor)) else 0
+                if memory in of_leaves:
+                    graph.saved_leaf_bytes += nbytes
+                else:
+                    record.saved_bytes += nbytes
+
+
+def _scalar(tensor: torch.Tensor | None) -> float | None:
+    if tensor is None or tensor.is_nested or tensor.numel() != 1 or tensor.is_complex():
+        return None
+    values = values_of(tensor)
+    return float(values.pieces[0]) if values.pieces and values.in_shape else None
+
+
+def _name(node: Node, name: str | None, tensor: torch.Tensor) -> None:
+    node.name, node.value, node.grad = name, _scalar(tensor), _scalar(grad_of(tensor))
+
+
+def _read_gradients(graph: Graph, leaves: list[torch.Tensor]) -> None:
+    records = graph.nodes[graph.op_count :]
+    for record, leaf in zip(records, leaves, strict=True):
+        _name(record, record.name, leaf)
+        record.grad_norm = grad_norm(leaf)
+    if any(record.grad_norm is not None for record in records):
+        for record, leaf in zip(records, leaves, strict=True):
+            norm = record.grad_norm
+            if norm is None:
+                record.mark = "no gradient" if leaf.grad is None else ""
+            elif not norm or not math.isfinite(norm):
+                record.mark = f"{words.number(norm) if norm else 'zero'} gradient"
+
+
+def _place(graph: Graph, ops: list[Any], recorder: Recorder) -> None:
+    constants = recorder.constant_operands()
+    inputs: dict[Constant, int] = {}
+    sources: dict[Any, str] = {}
+    for node, record in zip(ops, graph.nodes, strict=False):
+        number = internals.node_number(node)
+        if (call := recorder.placements.of(number)) is None:
+            continue
+        if call.site not in sources:
+            sources[call.site] = call.site.source_line
+        record.module, record.line, record.source = call.site.module, call.site.line, sources[call.site]
+        if len(node.next_functions) > len(record.inputs) or number == call.end - 1:
+            for constant in constants.pop(call.first, ()):
+                if constant not in inputs:
+                    inputs[constant] = len(graph.nodes)
+                    shapes, dtype = (constant.shape,), dtype_name(constant.dtype)
+                    graph.nodes.append(Node(len(graph.nodes), "input", "input", None, constant.name, shapes, dtype))
+                record.inputs += (inputs[constant],)
+                record.input_slots += (0,)

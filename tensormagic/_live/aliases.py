@@ -1,0 +1,74 @@
+"""Which of the user's variables share a tensor's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch_internals as internals
+from .storage import Buffer, Region, Relation, buffer_of, parts_of, region_of, relation
+from .walk import Found, Walk, is_module, is_tensor
+
+
+class Sharer(NamedTuple):
+    found: Found
+    relation: Relation
+    region: Region | None
+
+
+class AliasIndex:
+    """One walk over the variables, to be asked about any number of tensors. It holds them, so drop it soon."""
+
+    def __init__(self, variables: Mapping[str, Any], budget: int) -> None:
+        walk = Walk(variables, budget)
+        self._found = [found for found in walk if not is_module(found.value)]
+        self._walk_complete = walk.complete
+        self._buffers: list[tuple[Buffer, Found, Any]] | None = None
+
+    def sharers(self, tensor: Any) -> list[Sharer]:
+        """Every name for this very object, then everything else that shares its storage."""
+        with internals.without_torch_function():
+            parts = parts_of(tensor) if is_tensor(tensor) else [tensor]
+            regions = [region for region in map(region_of, parts) if region]
+            own = regions[0] if regions else None
+            sharers = [Sharer(found, "same tensor", own) for found in self._found if found.value is tensor]
+            if _certainly_alone(tensor):
+                return sharers
+            others: dict[int, Sharer] = {}
+            for region in regions:
+                for buffer, found, part in self._all_buffers():
+                    if found.value is not tensor and buffer.meets(region.buffer) and (theirs := region_of(part)):
+                        how = relation(region, theirs)
+                        if how and (id(found) not in others or how == "overlaps"):
+                            others[id(found)] = Sharer(found, how, theirs)
+                        if len(others) >= MOST_SHARERS:
+                            break
+        return sharers + sorted(others.values(), key=lambda sharer: sharer.relation != "overlaps")
+
+    def saw_everything(self, tensor: torch.Tensor) -> bool:
+        with internals.without_torch_function():
+            return self._walk_complete or _certainly_alone(tensor)
+
+    def _all_buffers(self) -> list[tuple[Buffer, Found, Any]]:
+        if self._buffers is None:
+            self._buffers = []
+            for found in self._found:
+                value = found.value
+                if buffer := buffer_of(value):
+                    self._buffers.append((buffer, found, value))
+                elif is_tensor(value):
+                    self._buffers += [(b, found, part) for part in parts_of(value) if (b := buffer_of(part))]
+        return self._buffers
+
+
+MOST_SHARERS = 200
+
+
+def _certainly_alone(tensor: Any) -> bool:
+    """No other tensor uses the storage, and NumPy has never seen it (which would have fixed its size)."""
+    if not is_tensor(tensor) or buffer_of(tensor) is None:
+        return False
+    storage = tensor.untyped_storage()
+    return bool(storage.resizable()) and internals.storage_users(storage) == 1

@@ -1,0 +1,103 @@
+"""Read autograd nodes without running a hook or keeping a node alive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch_internals as internals
+
+_PLAIN_NAMES = {
+    "CopySlices": "write into a view",
+    "CopyBackwards": "copy_",
+    "ToCopy": "to",
+    "T": "transpose",
+    "UnsafeView": "view",
+    "ReshapeAlias": "reshape",
+    "CompiledFunction": "compiled region",
+    "CheckpointFunction": "checkpoint",
+}
+
+
+class Saved(NamedTuple):
+    slot: str
+    state: str  # "kept", "freed", "overwritten", or "packed" by a hook such as checkpointing's
+    tensor: torch.Tensor | None
+
+
+def grad_fn_of(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view made under no_grad and then modified has no answer.
+        return None
+
+
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`.grad`, without the warning that asking a non-leaf gives."""
+    try:
+        return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    except RuntimeError:
+        return None
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node once, without recursion."""
+    stack = list(dict.fromkeys(root for root in roots if root is not None))
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        yield node
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+
+
+def saved_by(node: Any) -> list[Saved]:
+    """What a node keeps for backward. Empty where this torch cannot tell."""
+    slots = internals.saved_slot_names(type(node))
+    if not slots or not _can_peek():
+        return []
+    return [Saved(slot, state, tensor) for slot in slots for state, tensor in internals.peek_saved(node, slot)]
+
+
+@lru_cache(maxsize=1)
+def _can_peek() -> bool:
+    return internals.missing_for("saved tensors") is None
+
+
+def op_name(node: Any) -> str:
+    """The forward op as people say it: `log_softmax` for LogSoftmaxBackward0."""
+    return _plain_name(type(node).__name__, isinstance(node, torch.autograd.function.BackwardCFunction))
+
+
+@lru_cache(maxsize=2048)
+def _plain_name(class_name: str, custom: bool) -> str:
+    name = re.sub(r"Backward\d*$", "", class_name)
+    if name in _PLAIN_NAMES or custom:
+        return _PLAIN_NAMES.get(name, name)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()
+    return re.sub(r"^native_|^mkldnn_|_for_cpu$|_with_indices$", "", name)
+
+
+def last_steps(node: Any, most: int = 5) -> tuple[str, ...]:
+    """The latest few ops behind a node, newest first, ending in '...' if there are more."""
+    steps: list[str] = []
+    while node is not None:
+        if len(steps) == most:
+            return (*steps, "...")
+        steps.append(op_name(node))
+        parents = [p for p, _ in node.next_functions if p is not None and leaf_of(p) is None]
+        # A weight's transpose is newer than the activation beside it, but it is not the story.
+        deeper = [p for p in parents if any(q is not None and leaf_of(q) is None for q, _ in p.next_functions)]
+        main = deeper or [p for p in parents if op_name(p) != "transpose"] or parents
+        node = max(main, key=internals.node_number, default=None)
+    return tuple(steps)

@@ -1,0 +1,150 @@
+"""Every live storage, once, with whatever keeps it alive."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .autograd import grad_fn_of, grad_of, leaf_of, op_name, saved_by
+from .scope import RESULT_NAME, frame_locals, user_variables
+from .storage import Buffer, buffer_of, parts_of
+from .walk import Found, Walk, is_array, is_module, is_tensor
+
+HISTORY, TRACEBACK = "output history", "last traceback"
+
+
+@dataclass(frozen=True)
+class Holder:
+    """`kind` is variable, module, gradient, optimizer, graph, output history, last traceback or unnamed."""
+
+    name: str
+    kind: str
+
+
+@dataclass
+class HeldStorage:
+    buffer: Buffer
+    alive: weakref.ref[torch.UntypedStorage]
+    owns_memory: bool  # False where it wraps a NumPy array that may outlive it.
+    tensor: str = ""  # The largest tensor seen on it, such as float32[4, 6].
+    used_bytes: int = 0  # An upper bound on what its tensors can reach.
+    largest_bytes: int = 0
+    holders: list[Holder] = field(default_factory=list)
+
+
+class Census:
+    def __init__(self, namespace: Mapping[str, Any], budget: int) -> None:
+        self._storages: dict[int, HeldStorage] = {}
+        self._counted: dict[int, torch.Tensor] = {}
+        self._nodes: set[Any] = set()
+        self._arrays: list[Buffer] = []
+        self._budget = budget
+        self.complete = True
+        with internals.unobserved():
+            self._visit(user_variables(namespace), None)
+            self._visit(_past_results(namespace), HISTORY)
+            self._visit(dict(_traceback_variables()), TRACEBACK)
+            for value in gc.get_objects():
+                if is_tensor(value):
+                    self._add(value, None)
+        self._counted.clear()
+        self._nodes.clear()
+        self.storages = sorted(_merged(list(self._storages.values())), key=lambda held: -held.buffer.nbytes)
+
+    def _visit(self, variables: Mapping[str, Any], kind: str | None) -> None:
+        walk = Walk(variables, self._budget)
+        everything = list(walk)
+        tensors = [found for found in everything if is_tensor(found.value)]
+        if kind is None:
+            self._arrays += filter(None, (buffer_of(found.value) for found in everything if is_array(found.value)))
+        self.complete &= walk.complete
+        for found in tensors:
+            self._add(found.value, Holder(found.name, kind or _kind_of(found)))
+            if (grad := grad_of(found.value)) is not None:
+                self._add(grad, Holder(f"{found.name}.grad", kind or "gradient"))
+        # Newest first, so that a graph is credited to the loss and not to each step on the way.
+        graphs = [(node, found) for found in tensors if (node := grad_fn_of(found.value)) is not None]
+        for node, found in sorted(graphs, key=lambda pair: -internals.node_number(pair[0])):
+            self._visit_graph(node, found.name, kind or "graph")
+
+    def _visit_graph(self, root: Any, name: str, kind: str) -> None:
+        stack = [root]
+        while stack:
+            node = stack.pop()
+            if node is None or node in self._nodes:
+                continue
+            self._nodes.add(node)
+            if (leaf := leaf_of(node)) is not None and id(leaf) not in self._counted:
+                self._add(leaf, Holder(f"graph of {name} (a leaf)", kind))
+            for saved in saved_by(node):
+                if saved.tensor is not None:
+                    self._add(saved.tensor, Holder(f"graph of {name} (saved by {op_name(node)})", kind))
+            stack.extend(parent for parent, _ in node.next_functions)
+
+    def _add(self, tensor: torch.Tensor, holder: Holder | None) -> None:
+        is_new = id(tensor) not in self._counted
+        self._counted[id(tensor)] = tensor
+        for part in parts_of(tensor):
+            buffer = buffer_of(part)
+            if buffer is None or not buffer.nbytes or (holder is None and _is_named(self._storages, buffer)):
+                continue
+            storage = part.untyped_storage()
+            owns_memory = storage.resizable() or not any(buffer.meets(array) for array in self._arrays)
+            held = self._storages.setdefault(buffer.identity, HeldStorage(buffer, weakref.ref(storage), owns_memory))
+            nbytes = min(part.numel() * part.element_size(), buffer.nbytes)
+            held.used_bytes = min(buffer.nbytes, held.used_bytes + nbytes * is_new)
+            if nbytes >= held.largest_bytes:
+                held.largest_bytes = nbytes
+                held.tensor = f"{str(part.dtype).removeprefix('torch.')}{list(part.shape)}"
+            holder = holder or Holder("a closure, a library or a running function", "unnamed")
+            if holder not in held.holders[-8:]:
+                held.holders.append(holder)
+
+
+def _is_named(storages: Mapping[int, HeldStorage], buffer: Buffer) -> bool:
+    return buffer.identity in storages and storages[buffer.identity].holders[0].kind != "unnamed"
+
+
+def _kind_of(found: Found) -> str:
+    owners = [step.value for step in found.lineage()[:-1]]
+    if any(issubclass(type(owner), torch.optim.Optimizer) for owner in owners):
+        return "optimizer"
+    return "module" if any(map(is_module, owners)) else "variable"
+
+
+def _past_results(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    outputs = namespace.get("_oh")
+    results = {f"Out[{key}]": value for key, value in outputs.items()} if type(outputs) is dict else {}
+    known = set(map(id, results.values()))
+    others = ((name, value) for name, value in namespace.items() if type(name) is str and RESULT_NAME.fullmatch(name))
+    return results | {name: value for name, value in others if id(value) not in known and value is not outputs}
+
+
+def _traceback_variables() -> Iterator[tuple[str, Any]]:
+    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
+        if frame.f_locals is not frame.f_globals and not frame.f_globals.get("__name__", "").startswith("IPython"):
+            for name, value in frame_locals(frame).items():
+                yield f"{name} in {frame.f_code.co_name}()", value
+
+
+def _merged(storages: list[HeldStorage]) -> list[HeldStorage]:
+    """Join storages that wrap the same memory, as two `from_numpy` calls on one array do."""
+    merged: list[HeldStorage] = []
+    for held in sorted(storages, key=lambda held: (str(held.buffer.device), held.buffer.address)):
+        if merged and merged[-1].buffer.meets(held.buffer):
+            first = merged[-1]
+            nbytes = max(first.buffer.nbytes, held.buffer.address + held.buffer.nbytes - first.buffer.address)
+            first.buffer = first.buffer._replace(nbytes=nbytes)
+            first.used_bytes = min(nbytes, first.used_bytes + held.used_bytes)
+            first.holders += held.holders
+        else:
+            merged.append(held)
+    return merged

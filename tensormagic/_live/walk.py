@@ -1,0 +1,233 @@
+"""Find tensors, arrays and modules inside other objects, and name them as the user would type them.
+
+Only built-in containers' own methods and instance dictionaries are read, so no property,
+`__getattr__`, `__iter__` or `__repr__` of the user's ever runs.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy
+import torch
+
+from .. import _torch_internals as internals
+
+_ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), torch.Size, torch.dtype, torch.device})
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, numpy.generic)
+# Large object webs that hold no tensor of the user's, or that lead back to the whole namespace.
+_FOREIGN = frozenset({"IPython", "ipykernel", "traitlets", "zmq", "matplotlib", "pandas", "logging", "tensormagic"})
+_MOST_ITEMS = 200_000
+
+Step: TypeAlias = tuple[str, Any]  # How a child is reached: ("attribute", name), ("key", key) or ("value", position).
+Children: TypeAlias = Iterable[tuple[Step, Any]]
+
+
+class Found(NamedTuple):
+    value: Any
+    parent: Found | None
+    step: Step
+
+    @property
+    def name(self) -> str:
+        name = ""
+        for found in self.lineage():
+            kind, key = found.step
+            if kind == "value":
+                name = f"list({name}.values())[{key}]"
+            elif kind == "key":
+                name += f"[{_literal(key)}]"
+            elif kind == "attribute" and not key.isidentifier():
+                name = f"getattr({name}, {_literal(key)})"
+            else:
+                name += f".{key}" if name else key
+        return name
+
+    def lineage(self) -> list[Found]:
+        """From the variable down to this object."""
+        chain, found = [self], self.parent
+        while found is not None:
+            chain.append(found)
+            found = found.parent
+        return chain[::-1]
+
+
+def _literal(key: object) -> str:
+    text = repr(key)
+    return f'"{text[1:-1]}"' if text[0] == "'" and '"' not in text else text
+
+
+def is_tensor(value: object) -> bool:
+    # isinstance would ask the object for its __class__, which can be the user's code.
+    return issubclass(type(value), torch.Tensor)
+
+
+def is_module(value: object) -> bool:
+    return issubclass(type(value), torch.nn.Module)
+
+
+def is_array(value: object) -> bool:
+    return issubclass(type(value), numpy.ndarray)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's instance dictionary and slots."""
+    found: dict[str, Any] = {}
+    for base in type.__dict__["__mro__"].__get__(type(value))[:-1]:
+        members = type.__dict__["__dict__"].__get__(base)
+        if type(members.get("__dict__")) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+            found.update(members["__dict__"].__get__(value))
+        if "__slots__" in members:
+            for name, slot in members.items():
+                if type(slot) is types.MemberDescriptorType:
+                    try:
+                        found[name] = slot.__get__(value)
+                    except AttributeError:
+                        continue
+    return found
+
+
+class Walk:
+    """A bounded breadth-first walk, so the shortest name comes first. `complete` says whether it saw everything.
+
+    A tensor, array or module is yielded once for each way to reach it. Other objects are opened once.
+    """
+
+    def __init__(self, variables: Mapping[str, Any], budget: int, *, open_objects: bool = True) -> None:
+        self._variables = variables
+        self._budget = budget
+        self._open_objects = open_objects
+        self._readers: dict[int, Callable[[Any], Children] | None] = {}
+        self.complete = True
+
+    def __iter__(self) -> Iterator[Found]:
+        queue = deque(
+            Found(value, None, ("variable", name))
+            for name, value in self._variables.items()
+            if type(value) not in _ATOMS
+        )
+        opened = set()
+        budget = self._budget - len(queue)
+        while queue:
+            found = queue.popleft()
+            value = found.value
+            kind = type(value)
+            if kind is torch.Tensor or issubclass(kind, (torch.Tensor, numpy.ndarray)):
+                yield found
+                continue
+            if issubclass(kind, torch.nn.Module):
+                yield found
+            if id(value) in opened:
+                continue
+            opened.add(id(value))
+            if id(kind) not in self._readers:
+                self._readers[id(kind)] = self._reader_for(kind)
+            if (read := self._readers[id(kind)]) is None:
+                continue
+            for step, child in read(value):
+                if type(child) in _ATOMS:
+                    continue
+                if budget <= 0:
+                    self.complete = False
+                    break
+                budget -= 1
+                queue.append(Found(child, found, step))
+
+    def _reader_for(self, kind: type) -> Callable[[Any], Children] | None:
+        if issubclass(kind, torch.nn.Module):
+            return _module_children
+        if issubclass(kind, dict):
+            return self._dict_children
+        for base in (list, tuple, deque):
+            if issubclass(kind, base):
+                return lambda value: self._sequence_children(value, base)
+        package = str(type.__dict__["__module__"].__get__(kind)).partition(".")[0]
+        if issubclass(kind, _OPAQUE) or package in _FOREIGN:
+            return None
+        return _object_children if self._open_objects or is_record_type(kind) else None
+
+    def _worth_reading(self, items: Iterable[Any], length: int) -> bool:
+        if length > _MOST_ITEMS:
+            self.complete = False
+        return length < 64 or not _ATOMS.issuperset(map(type, islice(items, _MOST_ITEMS)))
+
+    def _dict_children(self, value: dict[Any, Any]) -> Children:
+        if dict.__contains__(value, "__builtins__") or not self._worth_reading(dict.values(value), dict.__len__(value)):
+            return
+        # Hugging Face outputs are dicts whose keys are also attributes, and people type the attribute.
+        named = attributes(value) if type(value) is not dict else {}
+        for position, (key, child) in enumerate(list(islice(dict.items(value), _MOST_ITEMS))):
+            if type(key) is str and named.get(key) is child:
+                yield ("attribute", key), child
+            elif type(key) in (str, int, bool) or (type(key) is tuple and all(type(k) in (str, int) for k in key)):
+                yield ("key", key), child
+            else:
+                yield ("value", position), child
+
+    def _sequence_children(self, value: Any, base: Any) -> Children:
+        if not self._worth_reading(base.__iter__(value), base.__len__(value)):
+            return
+        fields = _field_names(type(value)) if base is tuple else ()
+        for position, child in enumerate(list(islice(base.__iter__(value), _MOST_ITEMS))):
+            yield (("attribute", fields[position]) if position < len(fields) else ("key", position)), child
+
+
+def _class_attribute(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _field_names(kind: type) -> tuple[str, ...]:
+    """The fields of a namedtuple or of a torch.return_types result."""
+    fields = None if kind is tuple else _class_attribute(kind, "_fields") or _class_attribute(kind, "__match_args__")
+    return fields if type(fields) is tuple else ()
+
+
+def is_record_type(kind: type) -> bool:
+    """Whether instances are plain holders of data: dataclasses, namespaces and UserDicts."""
+    return (
+        kind is types.SimpleNamespace
+        or _class_attribute(kind, "__dataclass_fields__") is not None
+        or any(base.__name__ == "UserDict" for base in kind.__mro__)
+    )
+
+
+def _object_children(value: object) -> Children:
+    members = attributes(value)
+    if type(members.get("data")) is dict and any(base.__name__ == "UserDict" for base in type(value).__mro__):
+        return [(("key", key), child) for key, child in members["data"].items() if type(key) in (str, int)]
+    return [(("attribute", name), child) for name, child in members.items() if type(name) is str]
+
+
+def _module_children(module: torch.nn.Module) -> Children:
+    kind = type(module)
+    numbered = issubclass(kind, (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList))
+    for members in internals.module_members(module):
+        for position, (name, child) in enumerate(members.items()):
+            yield (("key", position) if numbered and name.isdigit() else ("attribute", name)), child
+    for name, child in object.__getattribute__(module, "__dict__").items():
+        if name not in internals.MODULE_BOOKKEEPING:
+            yield ("attribute", name), child
+
+
+def tensors_in(value: object, name: str, budget: int) -> tuple[list[Found], bool]:
+    """The tensors inside one object in reading order, and whether that is all of them."""
+    walk = Walk({name: value}, budget)
+    order: dict[int, int] = {}
+    found = [item for item in walk if is_tensor(item.value)]
+    # Breadth-first order puts shallow tensors first; sorting by lineage keeps each branch together.
+    keys = [[order.setdefault(id(step), len(order)) for step in item.lineage()] for item in found]
+    return [item for _, item in sorted(zip(keys, found, strict=True), key=lambda pair: pair[0])], walk.complete
+
+
+def best_names(variables: Mapping[str, Any], budget: int) -> dict[int, Found]:
+    """The best way to each reachable tensor, array and module, by id. A module's own path beats a list's index."""
+    best: dict[int, Found] = {}
+    for found in Walk(variables, budget):
+        known = best.setdefault(id(found.value), found)
+        if known.parent and found.parent and is_module(found.parent.value) and not is_module(known.parent.value):
+            best[id(found.value)] = found
+    return best

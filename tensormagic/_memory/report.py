@@ -1,0 +1,98 @@
+"""What holds the memory: storages, largest first, each counted once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._live.holders import HISTORY, TRACEBACK, Census, HeldStorage, Holder
+from .._render import words
+from .._render.document import Block, Inline, Span, Table, dim, line, more_rows, strong
+from .._render.report import DISPLAY_ONLY, Report, public_fields
+from .._settings import Settings
+
+# A storage with several holders is credited to the first of these.
+_KINDS = ("module", "gradient", "variable", "optimizer", "graph", HISTORY, TRACEBACK, "unnamed")
+_PINNING_RATIO, _PINNING_BYTES = 4, 1000
+
+
+@dataclass(frozen=True)
+class Storage:
+    """`pinned_by_view` is True when its tensors can reach only a small part of it."""
+
+    bytes: int
+    device: str
+    tensor: str
+    kind: str
+    holders: tuple[Holder, ...]
+    used_bytes: int
+    pinned_by_view: bool
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport(Report):
+    """`totals` is bytes by device. `freed_bytes` is None unless references were released."""
+
+    storages: tuple[Storage, ...]
+    totals: Mapping[str, int]
+    releasable_bytes: int
+    complete: bool
+    freed_bytes: int | None = None
+    max_rows: int = field(default=40, metadata=DISPLAY_ONLY)
+
+    def _records(self) -> Sequence[Any]:
+        return [public_fields(s) | {"holders": [holder.name for holder in s.holders]} for s in self.storages]
+
+    def _document(self) -> Sequence[Block]:
+        blocks: list[Block] = []
+        if self.freed_bytes is not None:
+            blocks.append(
+                line(strong(f"freed {words.size(self.freed_bytes)}"), dim("by dropping IPython's references"))
+            )
+        if not self.storages:
+            return [*blocks, line("no tensor holds any memory")]
+        for device, total in self.totals.items():
+            by_kind: Counter[str] = Counter()
+            for storage in self.storages:
+                by_kind[storage.kind] += storage.bytes * (storage.device == device)
+            parts = [[dim(kind + " "), words.size(amount)] for kind, amount in by_kind.most_common() if amount]
+            blocks.append(line(strong(f"{device} {words.size(total)}"), *parts))
+        shown = [s for i, s in enumerate(self.storages) if i < self.max_rows // 2 or s.pinned_by_view][: self.max_rows]
+        blocks.append(Table("rlll", list(map(_row, shown)), ("bytes", "device", "tensor", "held by")))
+        blocks += more_rows(len(self.storages) - len(shown), "storages")
+        if self.releasable_bytes:
+            amount = words.size(self.releasable_bytes)
+            blocks.append(line(f"{amount} is held only by IPython; `%tensor_memory --release` frees it"))
+        if not self.complete:
+            blocks.append(line(dim("the search for holders was cut short; raise max_search_objects")))
+        return blocks
+
+
+def _row(storage: Storage) -> list[Inline]:
+    names = [words.clip(h.name, 70) + (f" ({h.kind})" if h.kind == TRACEBACK else "") for h in storage.holders]
+    holders: list[Inline] = [words.listing(names, 3)]
+    if storage.pinned_by_view:
+        remark = f"a view of {words.size(storage.used_bytes)} pins it all; .clone() the view to free the rest"
+        holders += ["  ", Span(remark, "warning")]
+    return [words.size(storage.bytes), storage.device, storage.tensor, holders]
+
+
+def _storage(held: HeldStorage) -> Storage:
+    holders = sorted(held.holders, key=lambda holder: _KINDS.index(holder.kind))
+    nbytes = held.buffer.nbytes
+    pinned = held.used_bytes * _PINNING_RATIO <= nbytes and nbytes >= _PINNING_BYTES
+    return Storage(
+        nbytes, str(held.buffer.device), held.tensor, holders[0].kind, tuple(holders), held.used_bytes, pinned
+    )
+
+
+def memory_report(namespace: Mapping[str, Any], settings: Settings, freed_bytes: int | None = None) -> MemoryReport:
+    census = Census(namespace, 10 * settings.max_search_objects)
+    storages = tuple(map(_storage, census.storages))
+    totals: Counter[str] = Counter()
+    for storage in storages:
+        totals[storage.device] += storage.bytes
+    releasable = sum(storage.bytes for storage in storages if storage.kind in (HISTORY, TRACEBACK))
+    return MemoryReport(storages, dict(totals), releasable, census.complete, freed_bytes, settings.max_rows)

@@ -1,0 +1,88 @@
+"""`%%tensor`, run as an ordinary cell.
+
+A real cell magic would have to imitate the shell: its display, `;`, `await`, tracebacks and failure status.
+Instead the `%%` line is rewritten to one call that starts the trace, the shell runs the rest itself, and an
+event ends the trace.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections import OrderedDict
+from types import FrameType
+from typing import Any
+
+from IPython.display import display
+
+from .._faults import fault_notice
+from .config import LiveSettings
+from .options import Options
+
+_HEADER = re.compile(r"%%tensor(?:[ \t]+(.*?))?\s*$")
+START = "--cell"
+
+
+class CellTracer:
+    def __init__(self, shell: Any, settings: LiveSettings) -> None:
+        self._shell = shell
+        self._settings = settings
+        self._bodies: OrderedDict[str, str] = OrderedDict()
+        self._session: Any = None
+        self._output: str | None = None
+        self._thread = 0
+        self._nested = 0
+        self.explained: int | None = None  # The id of the last error that a report covered.
+
+    def rewrite(self, lines: list[str]) -> list[str]:
+        # With no body yet, a terminal must go on asking for more.
+        if not lines or not (match := _HEADER.match(lines[0])) or not "".join(lines[1:]).strip():
+            return lines
+        line = f"{START} {match[1] or ''}".strip()
+        self._bodies.pop(line, None)
+        self._bodies[line] = "".join(["\n", *lines[1:]])
+        while len(self._bodies) > 8:
+            self._bodies.popitem(last=False)
+        return [f"get_ipython().run_line_magic('tensor', {line!r})\n", *lines[1:]]
+
+    def start(self, line: str, frame: FrameType) -> None:
+        from .._api import new_trace
+        from .._capture.source import Cell, file_text
+
+        options = Options(line.removeprefix(START), ["--graph", "--ops"])
+        if self._session is not None:
+            return  # Already inside a traced cell.
+        filename = frame.f_code.co_filename
+        typed = self._bodies.get(line, "")
+        # Under %%time the code has no cached source, so fall back on what was typed.
+        text = file_text(filename) or self._shell.transform_cell("pass" + typed)
+        session = new_trace(self._settings(), ops="--ops" in options, graph="--graph" in options)
+        self._session, self._output = session, options.output
+        self._thread, self._nested = threading.get_ident(), 0
+        session.start(Cell(filename, text, first=2, typed=typed), frame, whole_cell=True)
+
+    def cell_started(self) -> None:
+        self._nested += self._thread == threading.get_ident()
+
+    def cell_ended(self) -> None:
+        if self._session is None or self._thread != threading.get_ident():
+            return
+        self._nested -= 1
+        if self._nested < 0:
+            result = self._shell.last_execution_result
+            self.finish(result and result.error_in_exec)
+
+    def finish(self, error: BaseException | None) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        self.explained = id(error)
+        try:
+            session.finish(error)
+            display(session.report)
+        except Exception as fault:
+            print(fault_notice("finish its report", fault), file=sys.stderr)
+        finally:
+            if self._output:
+                self._shell.user_ns[self._output] = session.report

@@ -1,0 +1,62 @@
+"""Load and unload. Everything that is added to the shell here is taken away again."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from .cell_trace import CellTracer
+from .config import LiveSettings
+from .display import Annotator, PrintAnnotator
+from .error_hint import ErrorHint
+from .magics import TensorMagics
+
+_loaded: dict[int, contextlib.ExitStack] = {}
+
+
+def load(shell: Any) -> None:
+    if id(shell) in _loaded:
+        return
+    undo = _loaded[id(shell)] = contextlib.ExitStack()
+    settings = LiveSettings(shell)
+    shell.configurables.append(settings.traits)
+    undo.callback(shell.configurables.remove, settings.traits)
+
+    annotator = Annotator(shell, settings)
+    undo.callback(annotator.remove)
+    printer = PrintAnnotator(shell, settings)
+    undo.callback(printer.switch, False)
+
+    tracer = CellTracer(shell, settings)
+    undo.callback(tracer.finish, None)
+    shell.input_transformers_cleanup.append(tracer.rewrite)
+    undo.callback(shell.input_transformers_cleanup.remove, tracer.rewrite)
+    hint = ErrorHint(shell, settings, tracer)
+    for event, callback in (
+        ("pre_execute", tracer.cell_started),
+        ("post_execute", tracer.cell_ended),
+        ("post_run_cell", hint.after_cell),
+    ):
+        shell.events.register(event, callback)
+        undo.callback(shell.events.unregister, event, callback)
+
+    manager = shell.magics_manager
+    magics = TensorMagics(shell, settings, tracer)
+    for kind, table in magics.magics.items():
+        for name in table:
+            undo.callback(_restore, manager.magics[kind], name, manager.magics[kind].get(name))
+    undo.callback(_restore, manager.registry, type(magics).__name__, None)
+    shell.register_magics(magics)
+    with contextlib.suppress(ValueError):  # It has no settings of its own to list under %config.
+        shell.configurables.remove(magics)
+
+
+def unload(shell: Any) -> None:
+    if undo := _loaded.pop(id(shell), None):
+        undo.close()
+
+
+def _restore(table: dict[str, Any], name: str, earlier: Any) -> None:
+    table.pop(name, None)
+    if earlier is not None:
+        table[name] = earlier

@@ -1,0 +1,272 @@
+"""The magics: thin layers over the Python API. Their docstrings are the help that `%magic?` shows."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.display import display
+
+from .._faults import BadInput, fault_notice
+from .cell_trace import START, CellTracer
+from .config import LiveSettings
+from .options import Options
+
+
+@magics_class
+class TensorMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any, settings: LiveSettings, tracer: CellTracer) -> None:
+        super().__init__(shell)
+        self._settings = settings
+        self._tracer = tracer
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def tensor(self, line: str, local_ns: dict[str, Any]) -> None:
+        """Describe a tensor, a container of tensors or an nn.Module in full, with pictures.
+
+        Usage: %tensor [-o NAME] EXPR
+
+        -o NAME   also store the report in NAME
+
+        Example:
+            %tensor attention[0, 3]
+
+        For what each line of a cell does, see `%%tensor?`.
+        """
+        if line.startswith(START):
+            frame: Any = sys._getframe(1)
+            while frame.f_globals is not self.shell.user_global_ns:
+                frame = frame.f_back
+            with self._usage_errors():
+                return self._tracer.start(line, frame)
+        from .._describe.objects import describe
+
+        options = Options(line, expression="%tensor x")
+        value = self._evaluate(options.expression, local_ns)
+        with self._reporting("describe this"):
+            self._deliver(describe(value, self._scope(local_ns), self._settings(), options.expression), options)
+        return None
+
+    @no_var_expand
+    @cell_magic("tensor")
+    def tensor_cell(self, line: str, cell: str) -> None:
+        """Run the cell once, show what each line did, and name the line that caused a bug.
+
+        Usage: %%tensor [-o NAME] [--graph] [--ops]
+
+        --graph   also draw the autograd graph, with source lines and module boxes
+        --ops     list every op under its source expression
+        -o NAME   also store the report in NAME, even if the cell raises
+
+        Example:
+            %%tensor
+            hidden = layer(x).sigmoid()
+            hidden *= 2
+            hidden.sum().backward()
+        """
+        # Reached only through run_cell_magic; a typed cell is rewritten before it gets here.
+        from .own_cell import register_source
+
+        source, filename = register_source(self.shell, cell, f"%%tensor {line}".strip())
+        error = None
+        try:
+            exec(compile(source, filename, "exec", dont_inherit=True), self.shell.user_ns)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._tracer.finish(error)
+
+    @no_var_expand
+    @line_magic
+    def tensor_memory(self, line: str) -> None:
+        """List every tensor storage, largest first, with what holds it.
+
+        Usage: %tensor_memory [-o NAME] [--release]
+
+        --release   drop IPython's hidden references to tensors (Out, _, the last traceback), and say what that freed
+        -o NAME     also store the report in NAME
+
+        Example:
+            %tensor_memory --release
+        """
+        from .._memory.release import release
+        from .._memory.report import memory_report
+        from .history import drop_hidden_references
+
+        options = Options(line, ["--release"])
+        namespace, settings = self.shell.user_ns, self._settings()
+        with self._reporting("list the memory"):
+            drop = functools.partial(drop_hidden_references, self.shell)
+            freed = release(namespace, settings, drop) if "--release" in options else None
+            self._deliver(memory_report(namespace, settings, freed), options)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def tensor_graph(self, line: str, local_ns: dict[str, Any]) -> None:
+        """Draw the autograd graph behind a tensor, a tuple, a dict or a model's output.
+
+        Usage: %tensor_graph [options] EXPR
+
+        --depth N        open modules N levels deep
+        --expand PATH    open this module; may be given again
+        --focus NAME     draw only the paths to this leaf
+        --full           draw every op
+        --direction D    TB (the default), LR, BT or RL
+        --save FILE      also write a .svg, .png, .pdf or .dot file
+        -o NAME          also store the report in NAME
+
+        Example:
+            %tensor_graph --expand h.0 loss
+        """
+        from .._graph.build import GraphOptions, graph_report, roots_of
+        from .._graph.report import check_save_path
+
+        options = Options(
+            line,
+            ["--full"],
+            ["--depth", "--expand", "--focus", "--direction", "--save"],
+            expression="%tensor_graph loss",
+        )
+        depth, path = options.value("--depth"), options.value("--save")
+        if depth is not None and not depth.isdecimal():
+            raise UsageError(f"--depth needs a whole number, not {depth!r}")
+        with self._usage_errors():
+            chosen = GraphOptions(
+                None if depth is None else int(depth),
+                options.values("--expand"),
+                options.value("--focus"),
+                "--full" in options,
+                options.value("--direction") or "TB",
+            )
+            target = path and check_save_path(path)
+        value, settings = self._evaluate(options.expression, local_ns), self._settings()
+        with self._reporting("draw this graph"):
+            report = graph_report(
+                roots_of(value, options.expression, settings), self._scope(local_ns), settings, chosen
+            )
+            self._deliver(report, options)
+            if target:
+                report.save(target)
+
+    @no_var_expand
+    @cell_magic
+    def tensor_compare(self, line: str, cell: str) -> None:
+        """Run the cell at several precisions and on several devices, and name the line that loses accuracy.
+
+        The body runs several times, on copies of what it uses. Your variables stay as they were, but outside
+        effects, such as writing a file, repeat.
+
+        Usage: %%tensor_compare [options]
+
+        --dtypes A,B      float64, float32, tf32, float16, bfloat16, amp-float16, amp-bfloat16 (or fp16, bf16, ...)
+        --devices A,B     cpu, cuda, cuda:N, mps, xpu, or any other device that torch knows
+        --outputs x,y     what to compare; by default, what the cell binds, its last expression, and gradients
+        --reference R     such as float32 or float32@cuda; by default, float64 on the CPU
+        --no-blame        only measure
+        -o NAME           also store the report in NAME
+
+        Example:
+            %%tensor_compare --dtypes float16,bfloat16 --outputs out
+            out = x / x.pow(2).mean().sqrt()
+        """
+        from .._capture.recorder import hide_our_frames
+        from .._compare.comparison import CompareOptions, Comparison
+        from .._compare.program import cell_program
+        from .own_cell import Progress, register_source, silence
+
+        options = Options(line, ["--no-blame"], ["--dtypes", "--devices", "--outputs", "--reference"])
+        progress, namespace = Progress(self.shell), self.shell.user_ns
+        chosen = CompareOptions(
+            options.values("--dtypes"),
+            options.values("--devices"),
+            options.values("--outputs"),
+            options.value("--reference"),
+            "--no-blame" not in options,
+            silence,
+            progress,
+        )
+        with self._usage_errors():
+            comparison = Comparison(self._settings(), chosen)
+            try:
+                comparison.run(cell_program(*register_source(self.shell, cell), namespace), namespace)
+            except BaseException as error:
+                hide_our_frames(error.__traceback__)
+                raise
+            finally:
+                if options.output:
+                    namespace[options.output] = comparison.report
+                if comparison.report.variants:
+                    progress.show(comparison.report)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def tensor_diff(self, line: str, local_ns: dict[str, Any]) -> None:
+        """Measure one tensor, container or state dict against another.
+
+        Usage: %tensor_diff [-o NAME] A, B
+
+        B plays the reference.
+
+        -o NAME   also store the report in NAME
+
+        Example:
+            %tensor_diff model.state_dict(), checkpoint
+        """
+        from .._compare.diff import diff_report
+
+        options = Options(line, expression="%tensor_diff a, b")
+        pair = self._parse(options.expression).body
+        if not isinstance(pair, ast.Tuple) or len(pair.elts) != 2:
+            raise UsageError("two expressions are needed, with a comma between them, as in `%tensor_diff a, b`")
+        a, b = self._evaluate(options.expression, local_ns)
+        first, second = (ast.get_source_segment(options.expression, side) or "" for side in pair.elts)
+        with self._reporting("compare these"):
+            self._deliver(diff_report(a, b, (first, second), self._settings()), options)
+
+    def _scope(self, local_ns: dict[str, Any]) -> dict[str, Any]:
+        namespace: dict[str, Any] = self.shell.user_ns
+        return namespace if local_ns is namespace or not local_ns else {**namespace, **local_ns}
+
+    def _parse(self, expression: str) -> ast.Expression:
+        try:
+            return ast.parse(expression, mode="eval")
+        except SyntaxError as error:
+            raise UsageError(f"`{expression}` is not a Python expression: {error.msg}") from None
+
+    def _evaluate(self, expression: str, local_ns: dict[str, Any]) -> Any:
+        return eval(compile(self._parse(expression), "<expression>", "eval", dont_inherit=True), self._scope(local_ns))
+
+    def _deliver(self, report: Any, options: Options) -> None:
+        if options.output:
+            self.shell.user_ns[options.output] = report
+        display(report)
+
+    @contextlib.contextmanager
+    def _usage_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            raise UsageError(str(error)) from None
+
+    @contextlib.contextmanager
+    def _reporting(self, doing: str) -> Iterator[None]:
+        try:
+            with self._usage_errors():
+                yield
+        except UsageError:
+            raise
+        except Exception as error:
+            print(fault_notice(doing, error), file=sys.stderr)

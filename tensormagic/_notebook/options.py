@@ -1,0 +1,59 @@
+"""Parse a magic's line: options first, then an expression that is left exactly as typed."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Sequence
+
+from IPython.core.error import UsageError
+
+from .._settings import unknown
+
+_WORD = re.compile(r"""\s*((?:"[^"]*"(?=\s|$)|'[^']*'(?=\s|$)|\S*,\s+(?!-)|\S)+)""")
+
+
+class Options:
+    """`switches` take no value and `valued` take one. Every magic also has -o NAME."""
+
+    def __init__(
+        self, line: str, switches: Sequence[str] = (), valued: Sequence[str] = (), *, expression: str = ""
+    ) -> None:
+        self._given: dict[str, list[str]] = {}
+        valued = [*valued, "-o"]
+        rest = line.strip()
+        while rest.startswith("--") or re.match(r"-o(\s|$)", rest) or (rest.startswith("-") and not expression):
+            word, _, after = rest.replace("\t", " ").partition(" ")
+            option, equals, _ = word.partition("=")
+            if option not in (*switches, *valued):
+                raise UsageError(unknown("option", option, [*switches, *valued]))
+            value, rest = "", rest[len(option) + 1 :] if equals else after
+            if option in valued:
+                if (match := _WORD.match(rest)) is None or match[1].startswith("--"):
+                    raise UsageError(f"{option} needs a value")
+                value, rest = match[1], rest[match.end() :]
+                value = value[1:-1] if value[0] == value[-1] and value[0] in "'\"" else value
+            elif equals:
+                raise UsageError(f"{option} takes no value")
+            self._given.setdefault(option, []).append(value)
+            rest = rest.strip()
+        self.expression = rest
+        if expression and not rest:
+            raise UsageError(f"an expression is missing, as in `{expression}`")
+        if rest and not expression and not rest.startswith("#"):
+            raise UsageError(unknown("option", rest.split()[0], [*switches, *valued]))
+        if expression and (late := re.search(r"\s(-o|--[a-z]+)(\s|$)", rest)) and late[1] in (*switches, *valued):
+            raise UsageError(f"{late[1]} goes before the expression")
+        self.output = self.value("-o")
+        if self.output is not None and (not self.output.isidentifier() or keyword.iskeyword(self.output)):
+            raise UsageError(f"-o needs a variable name, not {self.output!r}")
+
+    def __contains__(self, option: str) -> bool:
+        return option in self._given
+
+    def value(self, option: str) -> str | None:
+        return self._given[option][-1] if option in self._given else None
+
+    def values(self, option: str) -> list[str]:
+        """From a comma-separated list, or from giving the option again."""
+        return [item.strip() for given in self._given.get(option, ()) for item in given.split(",") if item.strip()]

@@ -1,0 +1,94 @@
+"""What a report is made of. Every string in here is text; the writers do the escaping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Style: TypeAlias = Literal["strong", "dim", "error", "warning", "note"]
+
+
+@dataclass(slots=True)
+class Span:
+    text: str
+    style: Style
+
+
+Inline: TypeAlias = "str | Span | Sequence[Inline]"
+
+
+@dataclass(slots=True)
+class Line:
+    """Phrases that are set two spaces apart, and wrap between each other."""
+
+    phrases: Sequence[Inline]
+
+
+@dataclass(slots=True)
+class Verbatim:
+    text: str
+
+
+@dataclass(slots=True)
+class Table:
+    """`columns` has a letter for each column: l (left), r (right) or s (source code, which keeps its indentation)."""
+
+    columns: str
+    rows: Sequence[Sequence[Inline]]
+    header: Sequence[Inline] = ()
+
+
+@dataclass(slots=True)
+class Picture:
+    svg: str
+    caption: str
+    as_text: str = ""
+
+
+@dataclass(slots=True)
+class Gallery:
+    pictures: Sequence[Picture]
+
+
+@dataclass(slots=True)
+class Fold:
+    """Detail behind a click. Text shows it only when it is open, or `always_in_text`."""
+
+    summary: Inline
+    body: Sequence[Block]
+    open: bool = False
+    always_in_text: bool = False
+
+
+@dataclass(slots=True)
+class Callout:
+    """A headline with its details indented under it."""
+
+    style: Style
+    headline: Inline
+    body: Sequence[Block]
+
+
+Block: TypeAlias = Line | Verbatim | Table | Picture | Gallery | Fold | Callout
+
+
+def line(*phrases: Inline) -> Line:
+    return Line([phrase for phrase in phrases if phrase])
+
+
+def spaced(phrases: Sequence[Inline]) -> Inline:
+    """Phrases two spaces apart, for use inside a table cell."""
+    return [part for phrase in phrases if phrase for part in ("  ", phrase)][1:]
+
+
+def strong(text: str) -> Span:
+    return Span(text, "strong")
+
+
+def dim(text: str) -> Span:
+    return Span(text, "dim")
+
+
+def more_rows(hidden: int, noun: str = "rows") -> list[Block]:
+    return [line(dim(f"... {hidden:,} more {noun}; to_frame() lists them"))] if hidden > 0 else []

@@ -1,0 +1,277 @@
+"""Every private torch API that we use, each behind one function."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
+
+from_c: Any = torch._C
+DispatchMode = _python_dispatch.TorchDispatchMode
+MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c.DisableTorchFunction
+with_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c._EnableTorchFunction
+
+# What each feature needs beyond the calls that every supported torch has.
+_NEEDS = {
+    "tracing": ("_C._autograd._get_sequence_nr", "_C._len_torch_function_stack"),
+    "blame": ("_C._autograd._get_sequence_nr", "_C._current_autograd_node"),
+    "saved tensors": ("_C._autograd.SavedTensor.data", "_C._autograd.SavedTensor.unpack_hook"),
+}
+
+
+def missing_for(feature: str) -> str | None:
+    """A sentence saying why this torch cannot support the feature, or None if it can."""
+    for path in _NEEDS[feature]:
+        found: Any = torch
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if found is None:
+            return f"{feature}: not available, because torch {torch.__version__} lacks torch.{path}"
+    return None
+
+
+class unobserved:
+    """Run our own ops unseen by autograd, autocast, subclass overrides and anyone's modes."""
+
+    def __enter__(self) -> None:
+        self._guards = [without_torch_function(), torch.no_grad(), from_c._DisableAutocast()]
+        if from_c._len_torch_dispatch_stack():
+            self._guards.append(_python_dispatch._disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *details: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+def dispatch_mode_active() -> bool:
+    return bool(from_c._len_torch_dispatch_stack())
+
+
+@contextlib.contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes():
+        yield
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """Take a mode off the stack even if the watched code left its own modes above it."""
+    stack = [from_c._pop_torch_function_stack() for _ in range(from_c._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            from_c._push_on_torch_function_stack(other)
+
+
+def is_compiled_entry(code: CodeType) -> bool:
+    """Whether this is the wrapper through which a torch.compile'd function is entered."""
+    return code.co_name in ("compile_wrapper", "_fn") and "callback" in code.co_freevars
+
+
+# Tensors
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_transform_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether vmap, grad or another torch.func transform made this tensor."""
+    return bool(from_c._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def inside_transform() -> bool:
+    return from_c._functorch.maybe_current_level() is not None
+
+
+def unwrap_finished_transform(tensor: torch.Tensor) -> torch.Tensor:
+    unwrapped: torch.Tensor = from_c._functorch.unwrap_if_dead(tensor)
+    return unwrapped
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether a subclass decides what its values are, so that its storage cannot be trusted."""
+    kind = type(tensor)
+    return kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A DTensor's local part, with no collective; None for any other tensor."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is None or not isinstance(tensor, module.DTensor):
+        return None
+    shard: torch.Tensor = tensor._local_tensor
+    return shard
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the memory of a sparse or wrapper tensor."""
+    if has_own_dispatch(tensor):
+        return [value for value in vars(tensor).values() if issubclass(type(value), torch.Tensor)]
+    tensor = tensor.detach()
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested else []
+
+
+def masked_values(tensor: torch.Tensor) -> torch.Tensor:
+    parts: Any = tensor
+    values: torch.Tensor = parts._masked_data.detach().to_dense()[parts._masked_mask.to_dense()]
+    return values
+
+
+def nested_shape(tensor: torch.Tensor) -> tuple[int | str, ...]:
+    """The shape of a strided nested tensor, with the range of each ragged dimension."""
+    sizes = tensor._nested_tensor_size()  # type: ignore[attr-defined,unused-ignore]
+    columns = sizes.T.tolist() if sizes.dim() == 2 else []
+    return (tensor.size(0), *(min(c) if min(c) == max(c) else f"{min(c)}..{max(c)}" for c in columns))
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    return bool(from_c._is_cow_tensor(tensor))
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    """A number that the views of one storage share for as long as it lives, or 0 if there is no storage."""
+    try:
+        return int(from_c._storage_address(tensor))
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use a storage."""
+    return int(from_c._storage_Use_Count(storage._cdata)) - 1
+
+
+def module_members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Parameters, buffers and children, read without running any override."""
+    state = object.__getattribute__(module, "__dict__")
+    return state.get("_parameters", {}), state.get("_buffers", {}), state.get("_modules", {})
+
+
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+# Autograd
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(from_c._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running on this thread, or None."""
+    return from_c._current_autograd_node()
+
+
+def node_outputs(node: Any) -> list[tuple[tuple[int, ...] | None, torch.dtype, torch.device | None]]:
+    """Shape, dtype and device of each forward output of a node."""
+    outputs = []
+    for metadata in getattr(node, "_input_metadata", ()):
+        try:
+            shape = None if metadata.is_nested_tensor else tuple(metadata.shape)
+            outputs.append((shape, metadata.dtype, metadata.device))
+        except (AttributeError, RuntimeError):  # Older torch has no device, and undefined outputs have nothing.
+            outputs.append((tuple(metadata.shape), metadata.dtype, None))
+    return outputs
+
+
+@lru_cache(maxsize=2048)
+def saved_slot_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def peek_saved(node: Any, slot: str) -> list[tuple[str, torch.Tensor | None]]:
+    """(state, tensor) for each tensor in a saved slot: kept, freed, overwritten, or packed by a hook."""
+    try:
+        raw = getattr(node, "_raw_saved_" + slot)
+    except RuntimeError:
+        return [("freed", None)]
+    entries = raw if isinstance(raw, (tuple, list)) else (raw,)
+    packed = [entry.unpack_hook is not None for entry in entries]
+    held = [entry.data if entry is not None else None for entry in entries]
+    if any(packed):
+        return [("packed", None) if data is not None else ("freed", None) for data in held]
+    state = "kept"
+    if any(data is None or version(data) for data in held):
+        # torch exposes the saved version only through its own check. No hook is set, so no code runs.
+        try:
+            getattr(node, "saved_tensors" if hasattr(type(node), "saved_tensors") else "_saved_" + slot)
+        except RuntimeError:
+            if all(data is None for data in held):
+                return [("freed", None)]
+            state = "overwritten"
+    return [(state if state == "kept" or version(data) else "kept", data) for data in held if data is not None]
+
+
+# Dispatcher
+
+
+@cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """Position and name of each argument that an ATen op writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return tuple((i, arg.name) for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write)
+
+
+def aten_name(op: Any) -> str:
+    return str(op._schema.name).rpartition("::")[2]
+
+
+def takes_argument(op: Any, name: str) -> bool:
+    return any(argument.name == name for argument in op._schema.arguments)
+
+
+def start_lazy_backend() -> None:
+    import torch._lazy.ts_backend
+
+    with contextlib.suppress(RuntimeError):  # It refuses to start twice.
+        torch._lazy.ts_backend.init()
+
+
+def finish_lazy_work() -> None:
+    import torch._lazy
+
+    torch._lazy.mark_step()
+    torch._lazy.wait_device_ops()
+
+
+def print_limits() -> tuple[float, int]:
+    """The element count above which repr abbreviates, and the items that it then keeps at each edge."""
+    options = torch._tensor_str.PRINT_OPTS
+    return options.threshold, options.edgeitems

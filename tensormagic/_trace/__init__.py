@@ -1,0 +1,1 @@
+"""%%tensor: the line table and the diagnosis."""

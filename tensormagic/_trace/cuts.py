@@ -1,0 +1,91 @@
+"""Where a computation left autograd's sight."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._capture import ops
+from .history import History
+from .records import Op, Value, ancestors
+from .run import Run
+
+_EXPLICIT = {"detach", "detach_", "data", "requires_grad_", "set_requires_grad"}
+_LOOK_BACK = 200
+
+
+class Cut(NamedTuple):
+    op: Op
+    source: Value  # The operand that required grad.
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.op.name in _EXPLICIT or not self.op.grad_enabled
+
+
+def cut_at(value: Value) -> Cut | None:
+    op = value.op
+    if (
+        op is None
+        or op.name == "grad"
+        or op.name.endswith("_like")
+        or (op.name.startswith("new_") and op.name != "new_tensor")
+    ):
+        return None
+    # `torch.tensor(x, requires_grad=True)` requires grad, but as a new leaf.
+    if value.meta.requires_grad and op.name != "tensor":
+        return None
+    source = next((parent for parent in op.inputs if parent.meta.requires_grad), None)
+    return source and Cut(op, source)
+
+
+def find_cut(value: Value, history: History) -> Cut | None:
+    """The nearest cut behind a value, also across a trip through Python numbers or NumPy."""
+    behind = list(ancestors(value))
+    if cut := next(filter(None, map(cut_at, behind)), None):
+        return cut
+    rebuilt = [v.op for v in behind if v.op and v.op.name in ops.CONSTRUCTORS and not v.parents]
+    return next(filter(None, (escape_before(op, history) for op in rebuilt)), None)
+
+
+def escape_before(op: Op, history: History) -> Cut | None:
+    """The latest `.item()` or `.numpy()` shortly before an op, if it took values that had a graph."""
+    for earlier in reversed(history.ops):
+        if earlier.index < op.index - _LOOK_BACK or (earlier.index < op.index and earlier.name in ops.BACKWARDS):
+            break
+        if earlier.index < op.index and earlier.name in ops.ESCAPES and earlier.inputs:
+            taken = earlier.inputs[0]
+            if taken.meta.requires_grad:
+                return Cut(earlier, taken)
+            if cut := next(filter(None, map(cut_at, ancestors(taken, most=20))), None):
+                return cut
+    return None
+
+
+def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
+    """What happened, and the fix."""
+    op, source = cut.op, f"`{run.name(cut.source)}`"
+    result = run.first_target(op.site.line)
+    where = f"`{op.site.expression}` on {op.site.words}" + (f", which gives `{result}`," if result else "")
+    if not op.grad_enabled and op.name not in _EXPLICIT:
+        if result == cut.source.name:
+            return (
+                f"{where} ran with grad off, and replaced the leaf with a tensor that needs none",
+                f"update in place: `{result} -= ...`",
+            )
+        return (
+            f"{where} ran with grad off, so it has no link to {source}",
+            "move it out of the `no_grad` or `inference_mode` block",
+        )
+    if op.name in _EXPLICIT:
+        return f"{where} detaches {source}", "drop the detach, or keep the attached tensor for the loss"
+    if op.name in ops.CONSTRUCTORS:
+        return (
+            f"{where} copies the values of {source} without their graph",
+            "use `torch.stack` or `torch.cat`, or the tensor itself",
+        )
+    if op.name in ops.ESCAPES:
+        return f"{where} turns {source} into plain numbers", "keep it a tensor until after backward"
+    return (
+        f"{where} is not differentiable, so no gradient reaches {source}",
+        "give the loss the scores themselves, or a soft form of the op",
+    )

@@ -1,0 +1,158 @@
+"""Follows tensors through a run by weak reference, and remembers a bounded history of how each was made."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture.sites import Site
+from .._live.walk import best_names, is_tensor
+from .records import Meta, Op, Value
+
+MOST_OPS = 20_000
+_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size})
+_MOST_ITEMS = 64
+
+
+def meta_of(tensor: torch.Tensor) -> Meta:
+    try:
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        return Meta(tuple(tensor.shape), tensor.dtype, tensor.device, strides, tensor.requires_grad)
+    except RuntimeError:  # Sparse tensors have no strides, and nested ones no shape.
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        return Meta(shape, tensor.dtype, tensor.device, None, tensor.requires_grad)
+
+
+def tensors_among(items: Iterable[Any]) -> list[torch.Tensor]:
+    tensors = []
+    for item in items:
+        kind = type(item)
+        if kind is torch.Tensor or issubclass(kind, torch.Tensor):
+            tensors.append(item)
+        elif kind not in _PLAIN and issubclass(kind, (list, tuple)) and _may_hold_tensors(item):
+            tensors += tensors_among(item)
+    return tensors
+
+
+def _may_hold_tensors(items: Any) -> bool:
+    return len(items) <= _MOST_ITEMS or type(items[0]) not in _PLAIN
+
+
+class _Link(weakref.ref[torch.Tensor]):
+    __slots__ = ("key", "name", "value")
+    key: int
+    name: str | None
+    value: Value | None
+
+
+class History:
+    """Call with torch function overrides off."""
+
+    def __init__(self, variables: Mapping[str, Any], budget: int) -> None:
+        self.ops: deque[Op] = deque()
+        self.count = 0
+        self.constructor: tuple[str, Site] | None = None  # A call on the running line that modes cannot see.
+        self._links: dict[int, _Link] = {}
+        self._runs: dict[Site, int] = {}
+        self._lasting: set[Op] = set()
+        self.learn_names(variables, budget)
+
+    def learn_names(self, variables: Mapping[str, Any], budget: int) -> None:
+        for found in best_names(variables, budget).values():
+            if is_tensor(found.value):
+                link = self._link(found.value)
+                link.name = link.name or found.name
+                if link.value is not None and link.value.name is None:
+                    link.value.name = link.name
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        link = self._links.get(id(tensor))
+        value = link and link.value
+        if value is None:
+            op = None
+            if link is None and self.constructor:
+                op = Op(*self.constructor, self.count, (), result=meta_of(tensor))
+            return self.assign(tensor, op)
+        if value.meta.requires_grad != tensor.requires_grad:
+            # A custom Function or a write to its base gave it a grad_fn after we saw it.
+            value.meta = meta_of(tensor)
+        return value
+
+    def known_value(self, tensor: torch.Tensor) -> Value | None:
+        link = self._links.get(id(tensor))
+        return link and link.value
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        link = self._links.get(id(tensor))
+        return link and link.name
+
+    def assign(self, tensor: torch.Tensor, op: Op | None) -> Value:
+        link = self._link(tensor)
+        is_parameter = type(tensor) is torch.nn.Parameter
+        link.value = Value(meta_of(tensor), op, internals.memory_id(tensor), link.name, is_parameter)
+        return link.value
+
+    def bind(self, tensor: torch.Tensor, name: str) -> Value:
+        """A variable's name replaces a path such as `batches[0]`, but not another variable's name."""
+        value = self.value_of(tensor)
+        if value.name is None or (not value.name.isidentifier() and not value.is_parameter):
+            value.name = self._links[id(tensor)].name = name
+        return value
+
+    def live(self) -> list[tuple[torch.Tensor, Value]]:
+        links = list(self._links.values())
+        return [(tensor, link.value) for link in links if link.value and (tensor := link()) is not None]
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._links.pop(id(tensor), None)
+
+    def close(self) -> None:
+        self._links.clear()
+
+    def frozen(self, argument: Any, index: bool = False) -> Any:
+        """An argument as plain data. Lists become tuples, except in an index, where they mean something else."""
+        kind = type(argument)
+        if kind in _PLAIN:
+            return argument
+        if issubclass(kind, torch.Tensor):
+            return self.value_of(argument)
+        if issubclass(kind, (list, tuple)) and len(argument) <= _MOST_ITEMS:
+            items = list(map(self.frozen, argument))
+            return items if kind is list and index else tuple(items)
+        if kind is slice:
+            return slice(
+                *(part if type(part) in _PLAIN else None for part in (argument.start, argument.stop, argument.step))
+            )
+        return kind
+
+    def add(self, op: Op) -> None:
+        """Old ops forget their operands, which bounds memory. The first few at each site never do."""
+        self.count += 1
+        self.ops.append(op)
+        runs = self._runs[op.site] = self._runs.get(op.site, 0) + 1
+        if runs <= 2 and len(self._lasting) < MOST_OPS:
+            self._lasting.add(op)
+        if len(self.ops) > MOST_OPS and (old := self.ops.popleft()) not in self._lasting:
+            old.inputs, old.args, old.kwargs = (), (), None
+
+    def runs_at(self, site: Site) -> int:
+        return self._runs.get(site, 0)
+
+    def maker_of(self, node_number: int) -> Op | None:
+        """The op that made an autograd node, if it is still remembered."""
+        return next((op for op in reversed(self.ops) if op.first_node <= node_number), None)
+
+    def _link(self, tensor: torch.Tensor) -> _Link:
+        link = self._links.get(id(tensor))
+        if link is None:
+            link = self._links[id(tensor)] = _Link(tensor, self._drop)
+            link.key, link.name, link.value = id(tensor), None, None
+        return link
+
+    def _drop(self, link: Any) -> None:
+        self._links.pop(link.key, None)

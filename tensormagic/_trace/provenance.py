@@ -1,0 +1,104 @@
+"""Follow one property of a value (a dimension, a dtype, its strides) back to the op that introduced it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from .._capture import ops
+from .records import Op, Value
+
+_MOST_STEPS = 5_000
+# Their last dimension or channel count comes from a weight, whatever the input's happens to be.
+_LAYERS = ops.CONVOLUTIONS | {"linear", "embedding"}
+
+
+def follow(value: Value, carried: Callable[[Value, Value], bool]) -> Value:
+    """The earliest value in an unbroken line of parents that `carried(child, parent)` accepts."""
+    for _ in range(_MOST_STEPS):
+        parent = next((parent for parent in _data_parents(value) if carried(value, parent)), None)
+        if parent is None:
+            break
+        value = parent
+    return value
+
+
+def _data_parents(value: Value) -> tuple[Value, ...]:
+    """The operands that a value takes after. An index or a layer's weight does not count."""
+    op = value.op
+    if op is None or op.name == "grad":
+        return ()
+    if op.name in ("set_data", "where"):
+        return op.inputs[1:]
+    only_first = op.name in _LAYERS or op.effect == "write" or op.name in ("getitem", "gather", "index_select")
+    return op.inputs[:1] if only_first else op.inputs
+
+
+def origin_of_shape(value: Value) -> Value:
+    return follow(value, lambda child, parent: child.shape == parent.shape and not made_by(child, _LAYERS))
+
+
+def origin_of_rank(value: Value) -> Value:
+    return follow(value, lambda child, parent: len(child.shape) == len(parent.shape))
+
+
+def origin_of_size(value: Value) -> Value:
+    return follow(value, lambda child, parent: math.prod(child.shape) == math.prod(parent.shape))
+
+
+def origin_of_dtype(value: Value) -> Value:
+    return follow(value, lambda child, parent: child.meta.dtype == parent.meta.dtype)
+
+
+def origin_of_device(value: Value) -> Value:
+    return follow(value, lambda child, parent: child.meta.device == parent.meta.device)
+
+
+def origin_of_strides(value: Value) -> Value:
+    return follow(value, lambda child, parent: parent.meta.strides is not None)
+
+
+def origin_of_values(value: Value) -> Value:
+    return follow(value, lambda child, parent: made_by(child, ops.MOVES))
+
+
+def origin_of_dimension(value: Value, dim: int) -> Value:
+    """The value in which this dimension got its size, or its place."""
+    dim = dim - len(value.shape) if dim >= 0 else dim  # Counted from the right, as broadcasting does.
+    for _ in range(_MOST_STEPS):
+        if value.op is None or (source := _dimension_source(value, value.op, dim)) is None:
+            break
+        value, dim = source
+    return value
+
+
+def _dimension_source(value: Value, op: Op, dim: int) -> tuple[Value, int] | None:
+    size, parents = value.shape[dim], _data_parents(value)
+    if (op.name in ("linear", "embedding") and dim == -1) or (
+        op.name in ops.CONVOLUTIONS and dim == 1 - len(op.inputs[1].shape) if len(op.inputs) > 1 else False
+    ):
+        return None
+    if op.name in ops.MATMULS and dim == -1:
+        parents = parents[1:]
+    for parent in parents:
+        if len(parent.shape) >= -dim and parent.shape[dim] == size and op.name not in ops.REDUCTIONS:
+            return parent, dim
+    position = dim + len(value.shape)
+    for parent in parents:  # Reshapes and reductions often keep the leading dimensions.
+        if parent.shape[: position + 1] == value.shape[: position + 1]:
+            return parent, position - len(parent.shape)
+    return None
+
+
+def made_by(value: Value, names: frozenset[str] | set[str]) -> bool:
+    return value.op is not None and value.op.name in names
+
+
+def dropped_dimension(value: Value) -> int | None:
+    """If a reduction without keepdim made this value, the position of the one dimension that it dropped."""
+    if not made_by(value, ops.REDUCTIONS) or value.op is None or not value.parents:
+        return None
+    before, op = value.parents[0].shape, value.op
+    dim = op.argument(2 if "norm" in op.name else 1, "dim", "axis")
+    dim = dim[0] if isinstance(dim, tuple) and len(dim) == 1 else dim
+    return dim % len(before) if type(dim) is int and len(before) == len(value.shape) + 1 else None

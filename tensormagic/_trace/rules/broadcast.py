@@ -1,0 +1,155 @@
+"""A broadcast that pairs every element with every other, where one-to-one was meant."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from ... import _torch_internals as internals
+from ..._capture import ops
+from ..._capture.sites import Site
+from ..._render import words
+from ..._render.findings import Finding, Severity
+from ..provenance import dropped_dimension, follow, made_by, origin_of_shape
+from ..records import Op, Value, ancestors
+from ..run import Check, LiveCall, Run
+from ..story import finding, made, shaped
+
+_WATCHED = (ops.ELEMENTWISE_PAIRS | ops.PAIRED_LOSSES) - {"cosine_similarity", "pairwise_distance"}
+# The user spelled out the extra dimension with one of these.
+_EXPLICIT = {"unsqueeze", "unsqueeze_", "getitem", "view", "reshape", "expand"} | ops.TRANSPOSES
+_FOLLOWED_OPS = 300
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _crossed(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """The same sizes, shifted against each other by a 1, as (N, 1) and (N,) are."""
+    return (
+        len(a) > len(b) and _without_ones(a) == _without_ones(b) and a[-len(b) :] != b and math.prod(b) > 1 and a[0] > 1
+    )
+
+
+class AccidentalBroadcast(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._crossings: dict[Site, tuple[Op, Value, Value]] = {}
+        self._found: dict[Site, Finding] = {}
+
+    def watches(self, name: str, writes: bool) -> bool:
+        return name.removesuffix("_") in _WATCHED
+
+    def after(self, call: LiveCall) -> None:
+        op = call.op
+        if len(op.inputs) < 2 or op.inputs[-1].shape == op.inputs[-2].shape == op.inputs[0].shape:
+            return
+        for a in op.inputs[:3]:
+            for b in op.inputs[:3]:
+                if _crossed(a.shape, b.shape):
+                    self._crossings[op.site] = op, a, b
+        self._check_dropped_dimension(call)
+
+    def findings(self) -> Iterable[Finding]:
+        yield from self._found.values()
+        for op, column, vector in self._crossings.values():
+            if severity := self._severity(op, column, vector):
+                run = self.run
+                grown = torch.broadcast_shapes(column.shape, vector.shape)
+                result = f" for `{name}`" if (name := run.first_target(op.site.line)) else ""
+                message = (
+                    f"{op.site.words} broadcasts {shaped(column, run)} against {shaped(vector, run)} to "
+                    f"{words.shape(grown)}{result}, which pairs every element with every other"
+                )
+                extra = max(dim for dim, size in enumerate(column.shape) if size == 1)
+                fix = f"match the shapes with `{run.name(column)}.squeeze({extra})`; if all pairs are meant, say so with `[:, None]`"
+                steps = [made(origin_of_shape(column)), made(vector), (op.site, f"broadcast to {words.shape(grown)}")]
+                yield finding("accidental_broadcast", severity, op.site, message, fix, steps)
+
+    def _severity(self, op: Op, column: Value, vector: Value) -> Severity | None:
+        if op.name in ops.PAIRED_LOSSES:
+            return "warning"
+        if _source(column) is _source(vector):  # x[:, None] - x
+            return None
+        origin = origin_of_shape(column)
+        spelled_out = made_by(origin, _EXPLICIT) and not _is_column_slice(origin)
+        if spelled_out and origin.op and origin.op.site.source_line == op.site.source_line:
+            return None
+        fate = self._fate(op)
+        if fate == "matrix":
+            return None
+        if spelled_out or origin.op is None or not origin.op.inputs:
+            is_comparison = op.name in ("sub", "eq", "ne") or any(v.meta.requires_grad for v in (column, vector))
+            return "warning" if fate == "scalar" and is_comparison else None if spelled_out else "note"
+        return "warning"
+
+    def _fate(self, start: Op) -> str:
+        """Whether the result was then treated as a "matrix", reduced straight to a "scalar", or neither."""
+        assert start.result is not None
+        size, derived = math.prod(start.result.shape), {start}
+        for op in self.run.history.ops:
+            if not start.index < op.index < start.index + _FOLLOWED_OPS:
+                continue
+            full = [v for v in op.inputs if math.prod(v.shape) == size]
+            if not any(v.op in derived for v in full):
+                continue
+            products = (a for v in full if v.op not in derived for a in ancestors(v, most=12))
+            masked = any(
+                made_by(a, ops.MATMULS | {"eye", "cdist", "einsum"}) and math.prod(a.shape) == size for a in products
+            )
+            by_row = (
+                op.name in ops.REDUCTIONS
+                and op.result
+                and math.prod(op.result.shape) > 1
+                and op.name not in ("sum", "mean")
+            )
+            if (
+                masked
+                or by_row
+                or op.name in ops.MATMULS | {"diag", "diagonal", "fill_diagonal_", "triu", "tril", "softmax", "topk"}
+            ):
+                return "matrix"
+            if op.result and math.prod(op.result.shape) == 1:
+                return "scalar"
+            derived.add(op)
+        return ""
+
+    def _check_dropped_dimension(self, call: LiveCall) -> None:
+        """`p / p.sum(dim=1)` raises no error when p is square, but divides along the wrong dimension."""
+        op = call.op
+        whole, part = op.inputs[:2]
+        if (
+            op.name.removesuffix("_") not in ("div", "sub")
+            or len(part.shape) != len(whole.shape) - 1
+            or op.site in self._found
+        ):
+            return
+        reduced = origin_of_shape(part)
+        dim = dropped_dimension(reduced)
+        if not dim or max(whole.shape[:dim]) == 1 or not any(v is whole for v in ancestors(reduced, most=6)):
+            return
+        with internals.unobserved():
+            matrix = call.tensors[0]
+            if op.effect != "write" and len(whole.shape) == 2 and torch.equal(matrix, matrix.T):
+                return  # Rows and columns are interchangeable.
+        message = (
+            f"{shaped(part, self.run)} lost dimension {dim} to a reduction, so {op.site.words} lines it up with the wrong "
+            f"dimensions of {shaped(whole, self.run)}; only equal sizes kept that from raising"
+        )
+        steps = [made(reduced), (op.site, "lined up from the right")]
+        cause = reduced.op.site if reduced.op else op.site
+        self._found[op.site] = finding("accidental_broadcast", "warning", cause, message, "pass `keepdim=True`", steps)
+
+
+def _source(value: Value) -> Value:
+    return follow(
+        value, lambda child, parent: made_by(child, ops.MOVES) and math.prod(child.shape) == math.prod(parent.shape)
+    )
+
+
+def _is_column_slice(value: Value) -> bool:
+    """`table[:, -1:]` keeps a dimension without meaning to add one."""
+    return made_by(value, {"getitem"}) and bool(value.parents) and len(value.parents[0].shape) == len(value.shape)

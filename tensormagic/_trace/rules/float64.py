@@ -1,0 +1,65 @@
+"""float32 work that a stray float64 operand, usually from NumPy, quietly promotes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from ..._capture import ops
+from ..._render.findings import Finding
+from ..provenance import origin_of_dtype
+from ..records import Op, Value
+from ..run import Check, LiveCall, Run
+from ..story import finding, made, site_of
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class SilentFloat64(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._promotions: dict[object, tuple[Op, Value, Value, Value]] = {}
+
+    def watches(self, name: str, writes: bool) -> bool:
+        return name in ops.ELEMENTWISE_PAIRS or name in ops.PAIRED_LOSSES or name in ("cat", "stack")
+
+    def after(self, call: LiveCall) -> None:
+        op = call.op
+        if op.result is None or op.result.dtype is not torch.float64 or len(self._promotions) > 8:
+            return
+        narrow = next((value for value in op.inputs if value.meta.dtype in _NARROW and value.shape), None)
+        if narrow is None:
+            return
+        wide = next((value for value in op.inputs if value.meta.dtype is torch.float64), None)
+        origin = origin_of_dtype(wide) if wide else Value(op.result, None, 0, "a NumPy array")
+        if origin.op is None or not _was_asked_for(origin.op):
+            self._promotions.setdefault(site_of(origin) or origin.name, (op, narrow, wide or origin, origin))
+
+    def findings(self) -> Iterable[Finding]:
+        run = self.run
+        for op, narrow, wide, origin in self._promotions.values():
+            result = f", and `{name}` with it" if (name := run.first_target(op.site.line)) else ""
+            message = (
+                f"`{run.name(wide)}` is float64, so {op.site.words} promotes `{run.name(narrow)}` to float64{result}"
+            )
+            if origin.op:
+                message += f". The float64 comes from NumPy on {origin.op.site.words}" + (
+                    f", in `{origin.name}`" if origin.name else ""
+                )
+            # A float64 tensor from an earlier cell may well be a reference that is meant to be precise.
+            severity = "warning" if origin.op or narrow.meta.requires_grad else "note"
+            fix = "convert it once with `.float()`; float64 doubles the memory, and is slow on most GPUs"
+            yield finding(
+                "float64_promotion",
+                severity,
+                site_of(origin) or op.site,
+                message,
+                fix,
+                [made(origin), (op.site, "promoted")],
+            )  # type: ignore[arg-type]
+
+
+def _was_asked_for(op: Op) -> bool:
+    spelled = any(word in op.site.source_line for word in ("float64", "double", "Double"))
+    return spelled or op.name not in ops.CONSTRUCTORS or op.argument(-1, "dtype") is not None

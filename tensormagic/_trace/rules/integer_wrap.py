@@ -1,0 +1,107 @@
+"""Integer arithmetic, or a cast, whose true result does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from ... import _torch_internals as internals
+from ..._capture import ops
+from ..._capture.sites import Site
+from ..._describe.facts import dtype_name
+from ..._live.storage import is_plain
+from ..._render import words
+from ..._render.findings import Finding
+from ..records import Op
+from ..run import Check, LiveCall, Run
+from ..story import finding, made
+
+_ARITHMETIC = {"add", "sub", "mul", "pow", "neg", "square", "prod", "cumprod", "matmul", "mm", "bmm", "mv", "dot"}
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Hashes and checksums wrap on purpose, and then do one of these.
+_MODULAR = {"and", "xor", "rshift", "remainder", "fmod", "bitwise_and", "bitwise_xor", "bitwise_right_shift"}
+_MOST_CHECKED = 1 << 24
+
+
+class IntegerWrap(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._exact: torch.Tensor | None = None
+        self._wraps: dict[Site, tuple[Op, str]] = {}
+
+    def watches(self, name: str, writes: bool) -> bool:
+        return name.removesuffix("_") in _ARITHMETIC or name in ops.CASTS
+
+    def before(self, call: LiveCall) -> None:
+        if call.written and call.op.inputs[0].meta.dtype in _INTEGERS:
+            self._exact = self._in_float64(call)
+
+    def after(self, call: LiveCall) -> None:
+        op = call.op
+        exact, self._exact = self._exact, None
+        if op.result is None or op.result.dtype not in _INTEGERS or not op.inputs or op.effect == "view":
+            return
+        exact = exact if call.written else self._in_float64(call)
+        if exact is None or exact.shape != op.result.shape or not exact.numel():
+            return
+        limits = torch.iinfo(op.result.dtype)
+        with internals.unobserved():
+            wrapped = (exact >= float(limits.max) + 1 + (limits.bits == 64) * 4096) | (
+                exact <= float(limits.min) - 1 - (limits.bits == 64) * 4096
+            )
+            if amount := int(wrapped.sum()):
+                at = int(wrapped.reshape(-1).byte().argmax())
+                true, got = exact.reshape(-1)[at].item(), call.outputs[0].reshape(-1)[at].item()
+                self._wraps[op.site] = (
+                    op,
+                    f"{amount:,} of {exact.numel():,} values; {words.number(true, 6)} became {got}",
+                )
+
+    def _in_float64(self, call: LiveCall) -> torch.Tensor | None:
+        if call.op.site in self._wraps or not all(map(is_plain, call.tensors)) or "out" in call.kwargs:
+            return None
+        if call.op.name in ops.CASTS and call.op.result and call.op.result.dtype is torch.int64:
+            return None
+        if max(tensor.numel() for tensor in call.tensors) > _MOST_CHECKED:
+            self.run.skip("integer wrap-around in very large tensors", call.op.site.line)
+            return None
+        with internals.unobserved():
+            args: list[Any] = [
+                a.cpu().to(torch.float64, copy=True) if isinstance(a, torch.Tensor) else a for a in call.args
+            ]
+            func: Callable[..., torch.Tensor] = call.func
+            try:
+                return args[0] if call.op.name in ops.CASTS else func(*args, **call.kwargs)
+            except (RuntimeError, TypeError):
+                return None
+
+    def findings(self) -> Iterable[Finding]:
+        run = self.run
+        for op, detail in self._wraps.values():
+            assert op.result is not None
+            dtype, is_cast = dtype_name(op.result.dtype), op.name in ops.CASTS
+            operands = words.quoted(dict.fromkeys(map(run.name, op.inputs)))
+            result = f" for `{name}`" if (name := run.first_target(op.site.line)) else ""
+            action = f"casting {operands} to {dtype}" if is_cast else f"{dtype} {op.name.rstrip('_')} of {operands}"
+            message = f"{action} on {op.site.words} wrapped around{result} in {detail}"
+            fix = (
+                "`.clamp(...)` to the dtype's range first"
+                if is_cast
+                else "convert with `.float()` or a wider integer before the arithmetic"
+            )
+            steps = [*map(made, op.inputs[:2]), (op.site, "wrapped")]
+            yield finding(
+                "integer_wraparound", "note" if self._is_modular(op) else "warning", op.site, message, fix, steps
+            )
+
+    def _is_modular(self, start: Op) -> bool:
+        derived = {start.site}
+        for op in self.run.history.ops:
+            if any(value.op and value.op.site in derived for value in op.inputs):
+                if op.name.removesuffix("_") in _MODULAR:
+                    return True
+                if op.result and op.result.dtype in _INTEGERS:
+                    derived.add(op.site)
+        return False

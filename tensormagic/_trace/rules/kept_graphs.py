@@ -1,0 +1,100 @@
+"""A running total, or a list, that keeps the graph of every step alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..._capture import ops
+from ..._capture.source import resolve
+from ..._live.autograd import grad_fn_of
+from ..._live.walk import Walk, is_module, is_tensor
+from ..._render.findings import Finding, Severity
+from ..records import Value, ancestors
+from ..run import Check, LiveCall, Run
+from ..statements import Statement
+from ..story import finding
+
+_FEWEST_STEPS = 3
+
+
+class KeptGraphs(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._backward_count = 0
+
+    def watches(self, name: str, writes: bool) -> bool:
+        return name in ops.BACKWARDS
+
+    def after(self, call: LiveCall) -> None:
+        self._backward_count += 1
+
+    def findings(self) -> Iterable[Finding]:
+        run = self.run
+        if run.error is not None and not (run.failure and run.failure.holders is not None):
+            return  # The backward that would have used the graph may not have been reached.
+        namespace = run.namespace()
+        trained = set(ancestors(*(value for op in run.backwards for value in op.inputs[:1]), most=50_000))
+        for statement in dict.fromkeys(run.statements.values()):
+            steps = run.table.runs_of(statement)
+            if steps < _FEWEST_STEPS or statement.is_header:
+                continue
+            for name, node in dict([*statement.targets, *statement.mutated]).items():
+                kept = self._kept_by(resolve(node, namespace), statement)
+                if (
+                    kept is None
+                    or self._is_needed(*kept, trained)
+                    or not (severity := self._severity(kept[1], trained, namespace))
+                ):
+                    continue
+                added = run.name(kept[1])
+                message = f"`{name}` collects `{added}` with its graph on line {statement.line}, so the graphs of all {steps:,} steps stay alive"
+                site = run.locator.line_site(statement.line)
+                yield finding(
+                    "graph_kept_alive",
+                    severity,
+                    site,
+                    message,
+                    f"collect `{added}.item()` or `{added}.detach()`",
+                    [(site, "grows every step")],
+                )
+
+    def _kept_by(self, holder: Any, statement: Statement) -> tuple[Value, Value] | None:
+        """The holder's newest tensor that has a graph, and what the last step added."""
+        history = self.run.history
+        if type(holder) in (list, dict):
+            members = [
+                f.value
+                for f in Walk({"": holder}, 5_000, open_objects=False)
+                if is_tensor(f.value) and grad_fn_of(f.value)
+            ]
+            if len(members) < _FEWEST_STEPS or (value := history.known_value(members[-1])) is None:
+                return None
+            return value, value
+        value = history.known_value(holder) if is_tensor(holder) and grad_fn_of(holder) else None
+        if value is None or value.op is None or value.op.name not in ("add", "add_", "cat", "lerp"):
+            return None
+        for position, operand in enumerate(value.parents):
+            # The total before this step: made by this same op, perhaps scaled since.
+            scaled = operand.parents if operand.op and operand.op.name in ("mul", "div") else ()
+            if any(v.op and v.op.site is value.op.site for v in (operand, *scaled)) and len(value.parents) > 1:
+                added = value.parents[position - 1]
+                is_state = operand.shape and value.op.name != "cat"  # x = x + f(x) is a computation, not a log.
+                if added.meta.requires_grad and not is_state and operand not in ancestors(added):
+                    return value, next((v for v in ancestors(added, most=8) if v.name), added)
+        return None
+
+    def _is_needed(self, newest: Value, added: Value, trained: set[Value]) -> bool:
+        """Whether a backward ran through the collection as a whole, and not just through its last member."""
+        if newest is not added:
+            return newest in trained
+        gathered = (v for v in trained if v.op and v.op.name in ("stack", "cat", "add", "add_") and newest in v.parents)
+        return newest in trained and (self._backward_count < _FEWEST_STEPS or bool(newest.shape) or any(gathered))
+
+    def _severity(self, added: Value, trained: set[Value], namespace: Mapping[str, Any]) -> Severity | None:
+        if self._backward_count >= _FEWEST_STEPS and not trained.isdisjoint(ancestors(added, most=8)):
+            return "warning"  # Each step's backward is over, so nothing can use these graphs.
+        used = {v.op.site.module.partition(".")[0] for v in ancestors(added) if v.op and v.op.site.module}
+        modules = [module for name in used if is_module(module := namespace.get(name))]
+        evaluating = bool(modules) and not any(vars(module)["training"] for module in modules)
+        return "warning" if evaluating else None if self._backward_count else "note"

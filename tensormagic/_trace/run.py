@@ -1,0 +1,119 @@
+"""What the rules can see: the record of one run, and the hooks of a rule that must look while it happens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture.sites import Locator
+from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
+from .._render.findings import Finding
+from .._settings import Settings
+from .history import History, tensors_among
+from .records import Failure, Op, Value
+from .statements import Statement
+from .table import TableBuilder
+
+
+@dataclass(slots=True)
+class LiveCall:
+    """An op with its real operands. It is valid only during a hook; keep the Op, never this."""
+
+    op: Op
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    tensors: list[torch.Tensor]  # In step with op.inputs.
+    written: list[torch.Tensor]
+    result: Any = None
+    outputs: Sequence[torch.Tensor] = ()
+    _nodes: list[Any] | None = None
+
+    def nodes(self) -> list[Any]:
+        """For a backward call, every node of the graph."""
+        if self._nodes is None:
+            roots = tensors_among(self.args[:1]) or self.tensors[:1]
+            self._nodes = list(nodes_behind(map(grad_fn_of, roots)))
+        return self._nodes
+
+    def leaves(self) -> list[torch.Tensor]:
+        return [leaf for leaf in map(leaf_of, self.nodes()) if leaf is not None]
+
+
+@dataclass
+class Run:
+    settings: Settings
+    locator: Locator
+    history: History
+    table: TableBuilder
+    namespace: Callable[[], Mapping[str, Any]]
+    statements: Mapping[int, Statement] = field(default_factory=dict)
+    statement: Statement | None = None  # The one that is running.
+    statement_first_op: int = 0
+    first_node: int = field(default_factory=internals.next_node_number)
+    failure: Failure | None = None  # At the end, only a failure that stopped the cell.
+    error: BaseException | None = None
+    error_line: int | None = None
+    backwards: list[Op] = field(default_factory=list)  # The latest few that finished.
+    unwatched: dict[str, set[int]] = field(default_factory=dict)
+
+    def skip(self, region: str, line: int | None) -> None:
+        self.unwatched.setdefault(region, set()).update(filter(None, [line]))
+
+    def statement_that_set(self, name: str) -> Statement | None:
+        """The last statement of the cell that ran and bound this name."""
+        ran = (s for s in self.statements.values() if name in dict(s.targets) and self.table.runs_of(s))
+        return max(ran, key=lambda statement: statement.line, default=None)
+
+    def first_target(self, line: int) -> str:
+        """The first name that a line binds, or nothing."""
+        statement = self.statements.get(line)
+        return statement.targets[0][0] if statement and statement.targets else ""
+
+    def name(self, value: Value) -> str:
+        """The user's words for a value: its variable, or else the expression that made it."""
+        typed = self.failure.names.get(value) if self.failure else None
+        if name := typed or value.name:
+            return name
+        if value.op is None:
+            return value.meta.signature
+        return value.op.site.expression or value.op.name
+
+
+class Check:
+    """A rule for a silent mistake. Its hooks gather evidence from live tensors, and `findings` judges it.
+
+    Hooks run with torch function overrides off. Ops on tensors belong inside `unobserved()`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def watches(self, name: str, writes: bool) -> bool:
+        """Whether `before` and `after` should be called for this kind of op."""
+        return False
+
+    def before(self, call: LiveCall) -> None:
+        return
+
+    def after(self, call: LiveCall) -> None:
+        return
+
+    def failed(self, call: LiveCall) -> None:
+        """Any op raised."""
+
+    def statement_started(self, statement: Statement) -> None:
+        return
+
+    def statement_ended(self, statement: Statement) -> None:
+        return
+
+    def close(self) -> None:
+        """Remove any hook that was added to torch."""
+
+    def findings(self) -> Iterable[Finding]:
+        raise NotImplementedError

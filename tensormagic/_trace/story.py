@@ -1,0 +1,76 @@
+"""Put a finding together: its cause, and the few source lines that tell its story."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._capture.sites import Site
+from .._render import words
+from .._render.findings import Finding, Severity
+from .records import Failure, Value
+from .run import Run
+
+
+def finding(
+    kind: str,
+    severity: Severity,
+    cause: Site | None,
+    message: str,
+    fix: str,
+    steps: Iterable[tuple[Site | None, str]] = (),
+) -> Finding:
+    """Steps are given in the order they happened. Remarks on one source line are joined."""
+    remarks: dict[tuple[str, str], tuple[Site, dict[str, None]]] = {}
+    for site, remark in steps:
+        if site is not None:
+            remarks.setdefault((site.place, site.source_line), (site, {}))[1][remark] = None
+    story = tuple(site.step("; ".join(texts)) for site, texts in remarks.values())
+    return Finding(kind, severity, message, fix, cause and cause.line, cause and cause.location, story)
+
+
+def site_of(value: Value) -> Site | None:
+    return value.op.site if value.op else None
+
+
+def made(value: Value) -> tuple[Site | None, str]:
+    """The step that made a value."""
+    return site_of(value), (f"{value.name}: " if value.name else "") + value.meta.annotation
+
+
+def shaped(value: Value, run: Run) -> str:
+    return f"`{run.name(value)}` {words.shape(value.shape)}"
+
+
+def typed(value: Value, run: Run) -> str:
+    return f"`{run.name(value)}` ({value.meta.signature})"
+
+
+def callee(failure: Failure) -> str:
+    """The failing module or op."""
+    site = failure.op.site
+    layer = site.module and any(value.is_parameter for value in failure.op.inputs)
+    return f"`{site.module}`" if layer else failure.op.name.rstrip("_")
+
+
+def explain(
+    kind: str, failure: Failure, run: Run, problem: str, fix: str, origin: Value | None = None, what: str = ""
+) -> Finding:
+    """An error finding. If `origin` was made in the cell, its line is the cause of `what` is wrong."""
+    op = failure.op
+    cause = (origin and site_of(origin)) or op.site
+    if origin is not None and origin.op is not None and cause is not op.site:
+        source = cause.expression if cause.offset >= 0 else cause.source_line.partition("= ")[2] or cause.source_line
+        named = f", in `{origin.name}`" if origin.name and origin not in op.inputs else ""
+        problem += f". {what} comes from `{source}` on {cause.words}{named}"
+    elif origin is not None and origin.op is None and origin not in op.inputs:
+        problem += f". {what} comes from `{run.name(origin)}`, made before this cell"
+    shown = [value for value in dict.fromkeys([origin, *op.inputs[:3]]) if value and value.op]
+    steps = [made(value) for value in sorted(shown, key=lambda value: value.op.index if value.op else 0)]
+    earlier = [
+        f"{run.name(value)}: {value.meta.annotation}"
+        for value in op.inputs[:3]
+        if not value.op and not value.is_parameter
+    ]
+    return finding(
+        kind, "error", cause, problem, fix, [*steps, *((op.site, text) for text in [*earlier, "raised here"])]
+    )

@@ -1,0 +1,139 @@
+"""The trace's recorder: it turns each call into an Op, and shows it to the checks that asked for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._capture import ops
+from .._capture.recorder import Constant, Recorder
+from .._capture.sites import Site
+from .._faults import fault_notice
+from .failures import read_failure
+from .history import tensors_among
+from .records import Op
+from .run import Check, LiveCall, Run
+from .table import effect_of
+
+
+class Watcher(Recorder):
+    def __init__(self, run: Run, checks: Sequence[Check]) -> None:
+        super().__init__(run.locator)
+        self._run = run
+        self._checks = checks
+        self._hooks: dict[tuple[str, bool], tuple[list[Any], list[Any]]] = {}
+        self._broken = False
+
+    def run(self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._broken or (site.in_optimizer and name == "grad"):
+            return func(*args, **kwargs)
+        if internals.inside_transform():
+            self._run.skip("torch.func transform", site.line)
+            return func(*args, **kwargs)
+        call = self.guarded(self._before, func, name, site, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if call is not None:
+                self.guarded(self._failed, call, error)
+            raise
+        if call is not None:
+            self.guarded(self._after, call, result)
+        return result
+
+    def constant_operands(self) -> dict[int, list[Constant]]:
+        return {
+            op.first_node: [
+                Constant(v.name, v.shape, v.meta.dtype) for v in op.inputs if v.name and not v.meta.requires_grad
+            ]
+            for op in self._run.history.ops
+            if op.result and op.result.requires_grad
+        }
+
+    def guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """A fault of ours ends the watching, never the user's cell."""
+        if self._broken:
+            return None
+        try:
+            with internals.without_torch_function():
+                return step(*arguments)
+        except Exception as error:
+            self._broken = True
+            self._run.unwatched[f"the rest of the cell: {fault_notice('keep watching', error)}"] = set()
+            return None
+
+    def _hooks_for(self, name: str, writes: bool) -> tuple[list[Any], list[Any]]:
+        if (name, writes) not in self._hooks:
+            wanted = [check for check in self._checks if check.watches(name, writes)]
+            self._hooks[name, writes] = (
+                [check.before for check in wanted if type(check).before is not Check.before],
+                [check.after for check in wanted if type(check).after is not Check.after],
+            )
+        return self._hooks[name, writes]
+
+    def _before(
+        self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> LiveCall:
+        history = self._run.history
+        tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
+        op = Op(
+            name,
+            site,
+            history.count,
+            tuple([history.value_of(tensor) for tensor in tensors]),
+            tuple([history.frozen(argument, name in ("getitem", "setitem")) for argument in args]),
+            {key: history.frozen(argument) for key, argument in kwargs.items()} if kwargs else None,
+            torch.is_grad_enabled(),
+            internals.next_node_number(),
+        )
+        call = LiveCall(op, func, args, kwargs, tensors, _write_targets(name, args, kwargs, tensors))
+        for hook in self._hooks_for(name, bool(call.written))[0]:
+            hook(call)
+        return call
+
+    def _after(self, call: LiveCall, result: Any) -> None:
+        op, history = call.op, self._run.history
+        call.result = result
+        if call.written or op.name in ops.RELABELS:
+            op.effect = "write" if call.written else "relabel"
+            call.outputs = call.written or call.tensors[:1]
+        else:
+            outputs = [result] if type(result) is torch.Tensor else tensors_among((result,))
+            # `x.contiguous()` may return x itself, and `.grad` returns one tensor many times.
+            call.outputs = [tensor for tensor in outputs if history.known_value(tensor) is None]
+            op.effect = "none"
+        for position, tensor in enumerate(call.outputs):
+            value = history.assign(tensor, op)
+            if position == 0:
+                op.result = value.meta
+                op.effect = effect_of(op, value.memory) if op.effect == "none" else op.effect
+        if op.name not in ("grad", "set_grad"):
+            if op.result is not None:
+                for value in op.inputs:
+                    value.used = True
+            history.add(op)
+            self._run.table.add_op(op, call.written)
+        if op.name in ops.BACKWARDS:
+            self._run.backwards[:] = [*self._run.backwards[-7:], op]
+            if op.name == "backward":
+                self._run.table.add_gradients(call.leaves)
+        for hook in self._hooks[op.name, bool(call.written)][1]:
+            hook(call)
+
+    def _failed(self, call: LiveCall, error: Exception) -> None:
+        self._run.failure = read_failure(call, error, self._run)
+        for check in self._checks:
+            check.failed(call)
+
+
+def _write_targets(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    if kwargs and kwargs.get("out") is not None:
+        return tensors_among([kwargs["out"]])
+    if ops.is_write(name) or (kwargs and kwargs.get("inplace") and kwargs.get("training", True)):
+        return tensors_among(args[:1]) or tensors[:1]
+    return []
