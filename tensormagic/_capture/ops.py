@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-def _family(names: str) -> frozenset[str]:
+def family(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
@@ -13,57 +13,57 @@ _OPERATORS = {
     "truediv": "div", "true_divide": "div", "divide": "div", "floordiv": "floor_divide", "multiply": "mul",
     "subtract": "sub", "mod": "remainder", "concat": "cat", "concatenate": "cat", "clip": "clamp",
 }  # fmt: skip
-_REFLECTED = _family("radd rsub rmul rdiv rtruediv rfloordiv rmod rpow rmatmul rand ror rxor rlshift rrshift")
-_AUGMENTED = _family("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+_REFLECTED = family("radd rsub rmul rdiv rtruediv rfloordiv rmod rpow rmatmul rand ror rxor rlshift rrshift")
+_AUGMENTED = family("iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
 
 # Questions about a tensor that neither make nor change one.
-_QUERIES = _family("""
+_QUERIES = family("""
     size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point is_complex
     len hash repr format untyped_storage storage data_ptr get_device is_inference is_conj is_neg is_shared is_pinned
     register_hook _is_view _set_grad_enabled _has_compatible_shallow_copy_type result_type promote_types _parse_to
     _record_function_enter_new _record_function_exit _log_api_usage_once device iter contains dir reduce_ex
 """)
-_PROPERTIES = _family("T mT H mH data real imag grad")
-_SETTERS = _family("data grad requires_grad")
+_PROPERTIES = family("T mT H mH data real imag grad")
+_SETTERS = family("data grad requires_grad")
 
 # They end in an underscore, but change how a tensor is seen and not its values.
-RELABELS = _family("""
+RELABELS = family("""
     requires_grad_ detach_ share_memory_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_
     as_strided_ set_ rename_ set_data set_requires_grad
 """)
-ELEMENTWISE_PAIRS = _family("""
+ELEMENTWISE_PAIRS = family("""
     add sub mul div pow floor_divide remainder fmod eq ne lt le gt ge maximum minimum and or xor logical_and
     logical_or logical_xor bitwise_and bitwise_or atan2 hypot isclose where masked_fill lerp addcmul addcdiv xlogy
 """)
-PAIRED_LOSSES = _family("""
+PAIRED_LOSSES = family("""
     mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
     poisson_nll_loss soft_margin_loss cosine_similarity pairwise_distance
 """)
-CLASS_LOSSES = _family("cross_entropy nll_loss")
-MATMULS = _family("matmul mm bmm mv dot")
-CONVOLUTIONS = _family("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-REDUCTIONS = _family("""
+CLASS_LOSSES = family("cross_entropy nll_loss")
+MATMULS = family("matmul mm bmm mv dot")
+CONVOLUTIONS = family("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+REDUCTIONS = family("""
     sum mean prod max min amax amin std var norm linalg_norm linalg_vector_norm logsumexp median nansum nanmean
     argmax argmin any all
 """)
-TRANSPOSES = _family("t T mT H mH transpose permute movedim moveaxis swapaxes swapdims")
-RESHAPES = _family("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze ravel")
-CASTS = _family("to type type_as float double half bfloat16 long int short char byte bool cpu cuda xpu")
+TRANSPOSES = family("t T mT H mH transpose permute movedim moveaxis swapaxes swapdims")
+RESHAPES = family("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze ravel")
+CASTS = family("to type type_as float double half bfloat16 long int short char byte bool cpu cuda xpu")
 # Their results hold only values that an operand already had.
 MOVES = (
     TRANSPOSES
     | RESHAPES
     | CASTS
-    | _family("""
+    | family("""
     getitem clone detach data contiguous expand expand_as repeat repeat_interleave tile cat stack chunk split unbind
     narrow select index_select gather flip roll masked_select
 """)
 )
-CONSTRUCTORS = _family("tensor as_tensor asarray new_tensor from_numpy Tensor")
+CONSTRUCTORS = family("tensor as_tensor asarray new_tensor from_numpy Tensor")
 # They take values out of torch, and so out of autograd's sight.
-ESCAPES = _family("item tolist numpy array to_python")
-UNINITIALISED = _family("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
-BACKWARDS = _family("backward autograd_grad")
+ESCAPES = family("item tolist numpy array to_python")
+UNINITIALISED = family("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")
+BACKWARDS = family("backward autograd_grad")
 
 _names: dict[Any, str | None] = {}
 

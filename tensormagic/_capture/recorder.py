@@ -61,10 +61,16 @@ class Recorder(TorchFunctionMode):
 
     def start(self) -> None:
         self._show_warning, warnings.showwarning = warnings.showwarning, self._relocate_warning
-        self.__enter__()
+        self.resume()
+
+    def resume(self) -> None:
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def pause(self) -> None:
+        internals.remove_function_mode(self)
 
     def stop(self) -> None:
-        internals.remove_function_mode(self)
+        self.pause()
         if warnings.showwarning == self._relocate_warning:
             warnings.showwarning = self._show_warning
 

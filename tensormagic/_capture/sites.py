@@ -15,7 +15,7 @@ import torch
 from .. import _torch_internals as internals
 from .._live.modules import module_paths, submodules
 from .._live.scope import user_variables
-from .._render.findings import Step
+from .._render.findings import Finding, Severity, Step
 from .._render.words import clip
 from .source import Cell, file_label, file_text, node_at, source_of
 
@@ -85,6 +85,13 @@ class Site:
         return Step(str(self.line) if self.in_cell else self.place, self.source_line, remark)
 
 
+def finding_at(
+    site: Site | None, kind: str, severity: Severity, message: str, fix: str, steps: tuple[Step, ...] = ()
+) -> Finding:
+    line, location = (site.line, site.location) if site else (None, None)
+    return Finding(kind, severity, message, fix, line, location, steps)
+
+
 class Locator:
     """Turns a stack into a Site by reading frames. There are no hooks, so an exception leaves nothing stale."""
 
@@ -134,7 +141,7 @@ class Locator:
             callee, frame = frame, frame.f_back
         if frame is None or caller is None:
             return None
-        module = module_frame and module_frame.f_locals["self"]
+        module: Any = module_frame and module_frame.f_locals["self"]
         path = self.path_of(module) if module_frame else ""
         key = (id(caller.f_code), caller.f_lasti, line, path, in_optimizer)
         if (site := self._sites.get(key)) is None:

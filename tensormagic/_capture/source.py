@@ -96,7 +96,8 @@ def source_of(text: str, node: ast.AST) -> str:
     first, last, start, end = (getattr(node, key) for key in ("lineno", "end_lineno", "col_offset", "end_col_offset"))
     if first != last:
         return ast.unparse(node).split("\n")[0]
-    return text.split("\n")[first - 1].encode()[start:end].decode()
+    line: str = text.split("\n")[first - 1]
+    return line.encode()[start:end].decode()
 
 
 def resolve(node: ast.AST, namespace: Mapping[str, Any]) -> Any:

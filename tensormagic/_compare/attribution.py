@@ -40,6 +40,7 @@ class Source:
     real: float = 0.0  # and what it was.
     worst: float = -1.0
     runs: int = 0
+    repeats: list[Source] = field(default_factory=list)  # The same overflow in other modules, in running order.
     home: Twin | None = None  # Set when it works in place: the storage that must be wider to help it.
 
 
@@ -68,11 +69,23 @@ class _Operand(NamedTuple):
     poisoned: bool
 
 
+def _uncommon_shares(operands: Sequence[_Operand], mass: float) -> Counter[Source]:
+    """Error that both sides of a subtraction share may cancel. If the rest accounts for `mass`, it did."""
+    if len(operands) != 2:
+        return Counter()
+    a, b = (operand.record.shares for operand in operands)
+    apart: Counter[Source] = Counter(
+        {source: share for source, share in (a | b).items() if not (source in a and source in b)}
+    )
+    return apart if sum(apart.values()) > mass / 2 > 0 else Counter()
+
+
 class Attribution:
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
         self._sources: dict[tuple[object, str], Source] = {}
         self._by_tag: list[Source] = []
+        self._overflows: dict[object, list[Source]] = {}
         self._escaped: tuple[float, Record] = (0.0, Record())
         self._latest = Record()
         shadow.on_step = self._on_step
@@ -134,6 +147,9 @@ class Attribution:
                 )
             if source.mechanism == "overflow":
                 record.poisoner = source
+                if place and source.runs == 1:
+                    source.repeats = self._overflows.setdefault((place.site.code, place.site.offset), [])
+                    source.repeats.append(source)
             else:
                 record.shares[source] = size_of(own)
         return torch.tensor([source.tag for source in sources], dtype=torch.int32, device="cpu")[kinds]
@@ -261,7 +277,10 @@ class Attribution:
         tags = torch.full(real.shape, leader.tag if leader else 0, dtype=torch.int32, device="cpu")
         if elementwise:
             tags = self._element_tags(step, name, operands, weights if amplifies else None, tags)
-            if amplifies:
+            if amplifies and name == "sub" and (apart := _uncommon_shares(operands, mass)):
+                shares, leader = apart, max(apart, key=lambda source: apart[source])
+                tags = torch.full_like(tags, leader.tag)
+            elif amplifies:
                 by_tag = torch.bincount(
                     tags.reshape(-1), (blown.double() if is_blown else inherited.nan_to_num(0.0, 0.0)).reshape(-1)
                 )
@@ -279,7 +298,7 @@ class Attribution:
                 mended[operand.position] = torch.where(
                     operand.error.isinf(), step.exact_operands[operand.position], mended[operand.position]
                 )
-            harm = size_of(gap(local, step.replay(mended)[index]))
+            harm = size_of(gap(local, step.replay(mended, unguarded=True)[index]))
             record.shares[cause] = record.shares.get(cause, 0) + harm
             if harm > mass / 2:
                 tags, record.amplifier = torch.full_like(tags, cause.tag), poisoned[0].record.amplifier

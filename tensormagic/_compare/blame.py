@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -53,19 +53,20 @@ def spelled(place: Place) -> str:
 
 def cause_of(record: Record, is_poisoned: bool) -> Cause | None:
     suspects = [source for source, _ in Counter(record.shares).most_common()]
-    by_place: Counter[object] = Counter()
+    by_place: dict[object, float] = defaultdict(float)
     for source, share in record.shares.items():
         by_place[source.place or source.input_name] += share
     if is_poisoned and record.poisoner:
         source, share = record.poisoner, 1.0
     elif by_place:
-        leader, amount = by_place.most_common(1)[0]
+        leader, amount = max(by_place.items(), key=lambda pair: pair[1])
         own = [source for source in suspects if (source.place or source.input_name) == leader]
         # Plain rounding always takes part. A more telling mechanism wins if it has a fair share.
         source = next((s for s in own if s.mechanism != "rounding" and record.shares[s] > amount / 4), own[0])
-        share = amount / by_place.total()
+        share = amount / sum(by_place.values())
     else:
         return None
+    source = next(iter(source.repeats), source)  # Where a block repeats, start from its first overflow.
     cause = _explain(source, share, record.amplifier)
     cause.source, cause.amplifier, cause.suspects = source, record.amplifier, suspects
     return cause
@@ -82,7 +83,8 @@ def _explain(source: Source, share: float, amplifier: Amplifier | None) -> Cause
         and (kind == "rounding" or not place)
     ):
         sizes = f"values up to {words.number(amplifier.operand)} leave at most {words.number(amplifier.result)}"
-        text = f"loses digits to cancellation {where(amplifier.place)}: in {spelled(amplifier.place)}, {sizes}, which is mostly their rounding error"
+        text = f"loses digits to cancellation {where(amplifier.place)}: in {spelled(amplifier.place)}, {sizes}, "
+        text += "so their rounding error is a large part of what remains"
         if place and place.site.line != amplifier.place.site.line:
             text += f" (most of it from line {place.site.line})"
         else:
@@ -94,8 +96,8 @@ def _explain(source: Source, share: float, amplifier: Amplifier | None) -> Cause
     if share < _DIFFUSE and kind in ("rounding", "not_representable") and amplifier is None:
         largest = f"{spelled(place)} {where(place)}" if place else f"the cast of `{source.input_name}`"
         text = f"gathers rounding error from many ops; the largest part, about {share:.0%}, is from {largest}"
-        return Cause("rounding", place and place.site, text, "", tuple(steps))
-    if amplifier and amplifier.place != place:
+        return Cause("rounding", place.site if place else None, text, "", tuple(steps))
+    if amplifier and amplifier.place != place and kind != "overflow":
         effect = (
             "turns that into NaN or inf"
             if math.isinf(amplifier.factor)
@@ -121,11 +123,10 @@ def _mechanism(source: Source) -> tuple[str, str, str]:
         return "rounding", f"changes a decision {at}: {op} gives {real} for {exact}", ""
     limits = torch.finfo(source.dtype)
     if source.mechanism == "overflow":
-        return (
-            "overflow",
-            f"overflows {at}: {op} reaches {words.number(source.exact, 2)}, and the largest {dtype} is {words.number(limits.max, 5)}",
-            "",
-        )
+        text = f"overflows {at}: {op} reaches {words.number(source.exact, 2)}, "
+        text += f"and the largest {dtype} is {words.number(limits.max, 5)}"
+        again = [s.place.site.module for s in source.repeats[1:] if s.place and s.place.site.module]
+        return "overflow", text + f" (and again in {words.listing(again, 3)})" * bool(again), ""
     if source.mechanism == "underflow":
         smallest = (
             f"{exact}, which becomes {real} (the smallest {dtype} is {words.number(limits.tiny * limits.eps, 2)})"
@@ -140,11 +141,8 @@ def _mechanism(source: Source) -> tuple[str, str, str]:
     step = words.number(limits.eps * 2.0 ** math.floor(math.log2(abs(source.real) or limits.tiny)), 2)
     if source.mechanism == "absorbed":
         often = f", {source.runs:,} times" if source.runs > 1 else ""
-        return (
-            "absorbed_update",
-            f"absorbs a small change {at}: {op} should give {exact} but stays at {real}, where {dtype} steps by {step}{often}",
-            "",
-        )
+        text = f"absorbs a small change {at}: {op} should give {exact} but stays at {real}"
+        return "absorbed_update", f"{text}, where {dtype} steps by {step}{often}", ""
     if place.name in _MAKERS:
         return "not_representable", f"cannot hold the values made {at}: in {op}, {exact} becomes {real}", ""
     return "rounding", f"rounds {at}: {op} gives {real} for {exact}, where {dtype} steps by {step}", ""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._capture.sites import finding_at
 from .._describe.facts import dtype_name
 from .._faults import BadInput
 from .._render import words
@@ -83,7 +84,7 @@ class Comparison:
         except (RuntimeError, TypeError) as error:  # Copying the inputs there failed, as when memory runs out.
             outcome = Outcome(crash=Crash(f"{type(error).__name__}: {words.clip(str(error), 200)}", None))
         if crash := outcome.crash:
-            result = replace(result, status="raised", reason=crash.error, line=crash.site and crash.site.line)
+            result = replace(result, status="raised", reason=crash.error, line=crash.site.line if crash.site else None)
             return result, [self._crash_finding(variant, crash)]
         growth = outcome.growth
         result = replace(
@@ -98,13 +99,18 @@ class Comparison:
             self.report.notes.append(
                 f"{variant.label}: {words.listing(sorted(growth.unchecked))} could not be followed in float64"
             )
+        if outcome.not_compared:
+            self.report.notes.append(
+                f"{variant.label}: not compared, as missing or unreadable: {words.quoted(outcome.not_compared)}"
+            )
         if outcome.not_followed:
             self.report.notes.append(f"{variant.label}: {outcome.not_followed}")
         if any(difference.is_wrong for difference in result.outputs):
             return result, self._accuracy_findings(variant, outcome)
         if growth and growth.first_overflow:
             place, peak = growth.first_overflow
-            message = f"{variant.label} overflows {where(place)}: {spelled(place)} reaches {words.number(peak, 2)}, but no output is harmed"
+            message = f"{variant.label} overflows {where(place)}: {spelled(place)} reaches {words.number(peak, 2)}"
+            message += ", but every output is within the tolerance"
             return result, [Finding("absorbed_overflow", "note", message, "", place.site.line, place.site.location)]
         return result, []
 
@@ -144,16 +150,8 @@ class Comparison:
         fix = (
             "; or ".join(filter(None, [fix, cause.hint])) if not checked or cause.kind != "gradient_underflow" else fix
         )
-        site = cause.site
-        return Finding(
-            cause.kind,
-            "warning",
-            f"{variant.label} {cause.text}. As a result {effect}",
-            fix,
-            site and site.line,
-            site and site.location,
-            cause.steps,
-        )
+        message = f"{variant.label} {cause.text}. As a result {effect}"
+        return finding_at(cause.site, cause.kind, "warning", message, fix, cause.steps)
 
     def _crash_finding(self, variant: Variant, crash: Crash) -> Finding:
         site, dtype = crash.site, variant.autocast or variant.dtype
@@ -164,7 +162,8 @@ class Comparison:
         limit = torch.finfo(dtype).max
         if too_large := [constant for constant in crash.constants if abs(constant) > limit]:
             cause.kind, cause.hint = "not_representable", "use `torch.finfo(x.dtype).min`, or a smaller constant"
-            cause.text = f"cannot hold {words.number(too_large[0])}{at}, and so raises: the largest {dtype_name(dtype)} is {words.number(limit, 5)}"
+            cause.text = f"cannot hold {words.number(too_large[0])}{at}, and so raises: "
+            cause.text += f"the largest {dtype_name(dtype)} is {words.number(limit, 5)}"
         elif self._options.blame and crash.op:
             deep = self._runner.run(variant, follow="blame").crash
             if deep and deep.record and (earlier := cause_of(deep.record, True)):
@@ -172,13 +171,5 @@ class Comparison:
                     earlier, text=f"{earlier.text}. It then {cause.text}", steps=(*earlier.steps, *cause.steps)
                 )
         fix = self._remedies.fix_for(variant, cause, [], math.inf)[0] if self._options.blame and site else ""
-        site = cause.site
-        return Finding(
-            cause.kind,
-            "warning",
-            f"{variant.label} {cause.text}",
-            "; or ".join(filter(None, [fix, cause.hint])),
-            site and site.line,
-            site and site.location,
-            cause.steps,
-        )
+        fix = "; or ".join(filter(None, [fix, cause.hint]))
+        return finding_at(cause.site, cause.kind, "warning", f"{variant.label} {cause.text}", fix, cause.steps)

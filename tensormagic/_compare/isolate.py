@@ -70,7 +70,6 @@ class Snapshot(pickle.Pickler):
         self._namespaces = {id(namespace): namespace}
         self._claimed: set[tuple[int, str]] = set()
         self._slots = [_Slot(name, value, lambda value: None) for name, value in arguments.items()]
-        self._arguments = list(arguments)
         self._claim_globals(namespace, names)
         for slot in self._slots:  # Grows as functions and classes turn up.
             try:
@@ -174,7 +173,7 @@ class Snapshot(pickle.Pickler):
     def swapped_in(
         self, variant: Variant, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> Iterator[dict[str, Any]]:
-        """Put copies in every slot, give the copied arguments, and afterwards undo whatever the code bound."""
+        """Put copies in every slot, give them by name, and afterwards undo whatever the code bound."""
         groups = {
             "tensor": [copy for copy, _ in pairs],
             "array": copy_arrays(self._arrays),
@@ -187,7 +186,7 @@ class Snapshot(pickle.Pickler):
         try:
             for slot, value in zip(self._slots, values, strict=True):
                 slot.put(str(variant.device) if slot.name.lower() == "device" and type(value) is str else value)
-            yield dict(zip(self._arguments, values, strict=False))
+            yield {slot.name: value for slot, value in reversed(list(zip(self._slots, values, strict=True)))}
         finally:
             for slot in self._slots:
                 slot.put(slot.original)

@@ -54,7 +54,7 @@ class PeakMemory:
 
 class Observer(internals.DispatchMode):
     def __init__(self, memory: PeakMemory, shadow: Shadow | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._memory = memory
         self._shadow = shadow
 

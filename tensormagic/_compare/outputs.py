@@ -24,7 +24,7 @@ def comparable(value: Any) -> torch.Tensor | None:
     """A tensor's, array's or number's values as a dense tensor. Call inside `unobserved()`."""
     if is_tensor(value):
         if "sparse" in str(value.layout):
-            return value.detach().to_dense() if value.numel() <= 1 << 26 else None  # type: ignore[no-any-return]
+            return value.detach().to_dense() if value.numel() <= 1 << 26 else None
         values = values_of(value)
         return values.pieces[0] if values.pieces and values.in_shape else None
     if isinstance(value, (numpy.ndarray, numpy.generic)):

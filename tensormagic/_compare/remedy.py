@@ -74,12 +74,9 @@ class RemedySearch:
         """From the cause alone, outwards."""
         runner, source = self._runner, cause.source
         names = runner.snapshot.names
+        leaves = (t for t in runner.snapshot.tensors if t.requires_grad and not grad_fn_of(t))
+        trained = tuple(names[id(leaf)] for leaf in leaves if id(leaf) in names)
         if cause.kind == "gradient_underflow":
-            trained = tuple(
-                names[id(t)]
-                for t in runner.snapshot.tensors
-                if t.requires_grad and not grad_fn_of(t) and id(t) in names
-            )
             yield from (Remedy(inputs=trained, loss_scale=scale) for scale in _LOSS_SCALES)
         suspects = [*filter(None, [source]), *cause.suspects[:6]]
         sites = [*filter(None, [cause.site]), *(s.place.site for s in suspects if s.place)]
@@ -92,8 +89,8 @@ class RemedySearch:
         ]
         born = frozenset(home.born.site.line for home in homes if home.born and not home.input_name)
         held = tuple(dict.fromkeys(home.input_name for home in homes if home.input_name))
-        if cause.site and cause.site.in_optimizer:
-            held = tuple(names[id(t)] for t in runner.snapshot.tensors if t.requires_grad and id(t) in names)
+        if (cause.site and cause.site.in_optimizer) or (source and source.place and source.place.backward):
+            held = trained
         if cause.site and cause.site.module and not homes:
             path = cause.site.module
             while "." in path:

@@ -13,7 +13,7 @@ from .._render.report import DISPLAY_ONLY, Report, public_fields
 from .measure import Difference
 from .runner import Timing
 
-_MOST_POINTS = 60
+_MOST_POINTS = 30
 
 
 @dataclass(frozen=True)
@@ -164,17 +164,16 @@ class CompareReport(Report):
 
 
 def _outer_modules(paths: list[str]) -> list[str]:
-    """The paths, cut to the greatest depth at which they still fit the picture."""
-    for depth in range(max((path.count(".") for path in paths), default=0) + 1, 0, -1):
+    """The paths, cut to the depth that gives the most points that still fit the picture."""
+    best: list[str] = []
+    for depth in range(1, max((path.count(".") for path in paths), default=0) + 2):
         cut = list(dict.fromkeys(".".join(path.split(".")[:depth]) for path in paths))
-        cut = (
-            [path for path in cut if not any(other.startswith(path + ".") for other in cut)]
-            if len(cut) < 2_000
-            else cut
-        )
-        if len(cut) <= _MOST_POINTS // 2:
-            return cut
-    return paths[:_MOST_POINTS]
+        parents = {path.rpartition(".")[0] for path in cut}
+        cut = [path for path in cut if not any((parent + ".").startswith(path + ".") for parent in parents)]
+        if len(cut) > _MOST_POINTS and len(best) > 3:
+            break
+        best = cut if len(cut) > len(best) + (len(best) > 3) * 2 else best
+    return best[: 4 * _MOST_POINTS]
 
 
 def _last_error(errors: Mapping[str, float], path: str) -> float | None:

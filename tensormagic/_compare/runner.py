@@ -62,6 +62,7 @@ class Outcome:
     seconds: float = 0.0
     growth: Growth | None = None
     not_followed: str = ""
+    not_compared: list[str] = field(default_factory=list)
     records: dict[str, Record] = field(default_factory=dict)
 
 
@@ -87,7 +88,7 @@ class Runner:
         self.locator = Locator(
             program.cell,
             lambda frame: frame.f_code is run_code,
-            lambda: {**program.namespace, **self._arguments, "_ih": labels.get("_ih")},
+            lambda: {**self._arguments, **program.namespace, "_ih": labels.get("_ih")},
             settings.max_search_objects,
         )
 
@@ -218,7 +219,7 @@ class Runner:
     ) -> dict[str, Any]:
         budget = self.settings.max_search_objects
         if self._outputs:
-            return chosen_outputs(self._outputs, {**self.program.namespace, **self._arguments, **bound}, budget, strict)
+            return chosen_outputs(self._outputs, {**self._arguments, **self.program.namespace, **bound}, budget, strict)
         kept = {
             name: value for name, value in bound.items() if name not in self.program.ignored or type(value) is not float
         }
@@ -229,8 +230,9 @@ class Runner:
     ) -> None:
         for name, reference in self.reference.items():
             value = comparable(outputs[name]) if name in outputs else None
-            if value is None and not self._outputs:
-                continue  # Bound only on a branch that this variant did not take.
+            if value is None and (name in outputs or not self._outputs):
+                outcome.not_compared.append(name)  # Unreadable, or bound on a branch that this variant did not take.
+                continue
             outcome.differences[name] = difference = measure(
                 name, value, reference, self.settings.tolerance, variant.epsilon
             )

@@ -53,7 +53,7 @@ class Step(NamedTuple):
     real_operands: list[torch.Tensor]  # In float64, as they were before the op.
     exact_operands: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    replay: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+    replay: Callable[..., list[torch.Tensor]]
     in_place: bool
 
 
@@ -161,7 +161,7 @@ class Shadow:
                 exact = torch.tensor(data, dtype=torch.float64, device=_CPU)
                 self._store(tensor, exact)
                 if self.on_step and (place := self._place()):
-                    self.on_step(Step(None, place, [], [], [], [tensor.detach()], lambda operands: [exact], False))
+                    self.on_step(Step(None, place, [], [], [], [tensor.detach()], lambda values: [exact], False))
 
     def close(self) -> None:
         self._twins.clear()
@@ -192,36 +192,32 @@ class Shadow:
         if not all(is_plain(t) and not t.is_quantized for t in operands):
             self.growth.unchecked.add(place.name)
             return None
-        written = tensors_of(
-            [args[i] if i < len(args) else kwargs.get(key) for i, key in internals.written_arguments(op)]
-        )
-        if internals.aten_name(op).endswith("batch_norm"):  # It updates running statistics without declaring so.
-            for tensor in tensors_of(args[3:5]):
-                self._own_twin(tensor)
-        for tensor in written:
+        written = _written(op, args, kwargs)
+        # Batch norm updates its running statistics without declaring so.
+        statistics = tensors_of(args[3:5]) if internals.aten_name(op).endswith("batch_norm") else []
+        for tensor in (*written, *statistics):
             self._own_twin(tensor)
         exact = [self.exact(tensor) for tensor in operands]
         deep = self.on_step is not None
         real_before = [widened(tensor, copy=bool(written)) for tensor in operands] if deep else []
         exact_before = [value.clone() for value in exact] if deep and written else exact
 
-        def evaluate(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        def evaluate(values: Sequence[torch.Tensor], unguarded: bool = False) -> list[torch.Tensor]:
             supply = iter(values)
             wide_args = _substitute(args, supply)
             wide_kwargs = {key: _substitute(value, supply) for key, value in kwargs.items()}
-            default = torch.get_default_dtype()
-            torch.set_default_dtype(torch.float64)  # For factories, and for integer division.
-            try:
-                result = op(*wide_args, **wide_kwargs)
-            finally:
-                torch.set_default_dtype(default)
-            targets = [
-                wide_args[i] if i < len(args) else wide_kwargs.get(key) for i, key in internals.written_arguments(op)
-            ]
-            return tensors_of(targets if written else result)
+            is_guard = unguarded and internals.aten_name(op) in _GUARDS and operands[0].is_floating_point()
+            unclamped = values[0].clone() if is_guard else None
+            result = _in_float64(op, wide_args, wide_kwargs)
+            results = _written(op, wide_args, wide_kwargs) or tensors_of(result)
+            if unclamped is not None:
+                # A clamp to the edge of the dtype only hides an overflow. In float64 it would do nothing.
+                at_edge = results[0].abs() >= 0.9 * torch.finfo(operands[0].dtype).max
+                results[0].copy_(torch.where(at_edge, unclamped, results[0]))
+            return results
 
-        def replay(values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return evaluate([value.clone() for value in values] if written or "batch_norm" in str(op) else values)
+        def replay(values: Sequence[torch.Tensor], unguarded: bool = False) -> list[torch.Tensor]:
+            return evaluate([value.clone() for value in values] if written or statistics else values, unguarded)
 
         def finish(result: Any) -> None:
             outputs = written or tensors_of(result)
@@ -231,25 +227,17 @@ class Shadow:
             ):
                 return
             if outputs:
-                self._update(op, place, outputs, bool(written), exact, evaluate)
+                self._update(place, outputs, bool(written), lambda: evaluate(exact, unguarded=True))
             if self.on_step:
                 self.on_step(Step(op, place, operands, real_before, exact_before, outputs, replay, bool(written)))
 
         return finish
 
     def _update(
-        self,
-        op: Any,
-        place: Place,
-        outputs: list[torch.Tensor],
-        in_place: bool,
-        exact: list[torch.Tensor],
-        evaluate: Callable[..., list[torch.Tensor]],
+        self, place: Place, outputs: list[torch.Tensor], in_place: bool, evaluate: Callable[[], list[torch.Tensor]]
     ) -> None:
-        is_guard = internals.aten_name(op) in _GUARDS and outputs[0].is_floating_point()
-        unclamped = exact[0].clone() if is_guard else None
         try:
-            results = evaluate(exact)
+            results = evaluate()
         except (RuntimeError, IndexError):  # No float64 kernel on the CPU, or an index that differs in the twin.
             results = []
         if [r.shape for r in results] != [o.shape for o in outputs]:
@@ -257,10 +245,6 @@ class Shadow:
             for output in outputs:
                 self._store(output, widened(output, copy=True), in_place)
             return
-        if unclamped is not None and unclamped.shape == results[0].shape:
-            # A clamp to the edge of the dtype only hides an overflow. In float64 it would do nothing.
-            at_edge = results[0].abs() >= 0.9 * torch.finfo(outputs[0].dtype).max
-            results[0].copy_(torch.where(at_edge, unclamped, results[0]))
         for output, result in zip(outputs, results, strict=True):
             if not in_place and not output.is_quantized:
                 self._store(output, result).born = place
@@ -314,6 +298,19 @@ class Shadow:
         if 0 not in tensor.stride() or tensor.is_contiguous():
             view_like(twin.flat, tensor).copy_(exact)
         return twin
+
+
+def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return tensors_of([args[i] if i < len(args) else kwargs.get(key) for i, key in internals.written_arguments(op)])
+
+
+def _in_float64(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # For factories, and for integer division.
+    try:
+        return op(*args, **kwargs)
+    finally:
+        torch.set_default_dtype(default)
 
 
 def _substitute(value: Any, tensors: Any) -> Any:

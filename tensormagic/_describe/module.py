@@ -96,7 +96,9 @@ def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescri
     members: list[Member] = []
     first_names: dict[object, str] = {}
     parameters = trainable = nbytes = 0
-    tensors = [("parameter", *pair) for pair in torch.nn.Module.named_parameters(module, remove_duplicate=False)]
+    tensors: list[tuple[str, str, torch.Tensor]] = [
+        ("parameter", *pair) for pair in torch.nn.Module.named_parameters(module, remove_duplicate=False)
+    ]
     tensors += [("buffer", *pair) for pair in torch.nn.Module.named_buffers(module, remove_duplicate=False)]
     with internals.unobserved():
         for kind, name, tensor in tensors:

@@ -94,7 +94,7 @@ def _parts(tensor: torch.Tensor) -> list[_Part]:
     if not tensor.is_cpu:
         return reduce_on_device(tensor)
     if tensor.is_complex():
-        return [part for chunk in _chunks(tensor, CHUNK // 4) for part in reduce_on_device(chunk)]
+        return reduce_on_device(tensor, CHUNK // 4)
     if not (tensor.is_floating_point() or tensor.is_quantized):
         return [_from_integers(chunk) for chunk in _chunks(tensor, CHUNK)]
     work = torch.float64 if tensor.dtype == torch.float64 or tensor.numel() <= CHUNK // 16 else torch.float32
@@ -200,10 +200,10 @@ def _from_troubled_floats(chunk: torch.Tensor, staging: torch.Tensor, scratch: t
     ]
 
 
-def reduce_on_device(tensor: torch.Tensor) -> list[_Part]:
+def reduce_on_device(tensor: torch.Tensor, most: int = _DEVICE_CHUNK) -> list[_Part]:
     """The general path. It never branches on a value, so an accelerator is waited for once."""
     work = torch.float32 if tensor.is_mps else torch.float64
-    chunks = _chunks(tensor, CHUNK // 4 if tensor.is_cpu else _DEVICE_CHUNK)
+    chunks = _chunks(tensor, most)
     if not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized):
         rows = torch.stack([_integer_row(chunk, work) for chunk in chunks]).cpu()
         bias = 2**63 * (tensor.dtype == torch.uint64)

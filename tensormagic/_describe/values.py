@@ -98,7 +98,9 @@ def _converted(tensor: torch.Tensor) -> Values:
         return Values([tensor.detach().to_dense()])
     if type(tensor).__module__.startswith("torch.distributed"):
         return Values(unreadable="reading it could start a collective")
-    # A wrapper subclass or an exotic device: ask it once for a plain copy, as its repr would.
+    if not internals.has_own_dispatch(tensor):  # A device with no storages, such as lazy.
+        return Values([tensor.detach().cpu()])
+    # A wrapper subclass: ask it once for a plain copy, as its repr would.
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     copy.copy_(tensor)
     return Values([copy])

@@ -18,6 +18,7 @@ _FILL = {"op": "#f4f5f7", "fold": "#ece6fa", "leaf": "#dbeafe", "input": "#fffff
 _ROOT_FILL = "#d8f3dc"
 _FONT = "Helvetica,Arial,sans-serif"
 _MOST_TREE_LINES = 200
+_DEEPEST_INDENT = 24
 
 
 def _text(text: str) -> str:
@@ -103,7 +104,7 @@ def to_dot(boxes: Sequence[Box], arrows: Sequence[Arrow], direction: str, frames
 
 
 def to_tree(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> str:
-    """From each result down to the leaves. The longest branch carries straight on, so chains do not drift right."""
+    """From each result down to the leaves. `^` marks an op's main operand, so that chains do not drift right."""
     operands: dict[int, list[Arrow]] = {box.id: [] for box in boxes}
     for arrow in arrows:
         operands[arrow.target].append(arrow)
@@ -121,8 +122,9 @@ def to_tree(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> str:
         seen.add(at)
         lines.append("  ".join(filter(None, [lead + headline, *box.details, box.mark_text and f"! {box.mark_text}"])))
         below = sorted(operands[at], key=lambda arrow: (boxes[arrow.source].kind in ("op", "fold"), arrow.source))
-        if below and boxes[below[-1].source].kind in ("op", "fold"):
+        ops_below = sum(boxes[arrow.source].kind in ("op", "fold") for arrow in below)
+        if ops_below == 1 or (ops_below and len(indent) > _DEEPEST_INDENT):
             main = below.pop()
-            stack.append((main.source, indent, indent, main.label))
+            stack.append((main.source, indent + "^ ", indent, main.label))
         stack += [(arrow.source, indent + "|-- ", indent + "|   ", arrow.label) for arrow in reversed(below)]
     return "\n".join(lines + ["... more; to_frame() lists every node"] * bool(stack))

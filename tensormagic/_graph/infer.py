@@ -3,55 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import torch
 
-from .nodes import Graph
+from .nodes import Graph, Node
 
+_PRODUCTS = {"addmm", "mm"}
+_NORMALISING = {"pow", "mean", "add", "sqrt", "rsqrt", "mul", "div", "to"}
 _VIEWS = {"view", "reshape", "expand"}
 _WEIGHT_PREPARATION = {"transpose", "to", *_VIEWS}
 
 
+def _shared_start(a: Sequence[str], b: Sequence[str]) -> list[str]:
+    return [left for left, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
+
+
 def _common(a: str, b: str) -> str:
-    shared = []
-    for left, right in zip(a.split("."), b.split("."), strict=False):
-        if left != right:
-            break
-        shared.append(left)
-    return ".".join(shared)
+    return ".".join(_shared_start(a.split("."), b.split(".")))
 
 
 def infer_modules(graph: Graph, owners: Mapping[int, Sequence[str]], modules: Mapping[str, torch.nn.Module]) -> None:
     """`owners` gives the modules that hold each leaf; a tied weight has several."""
     ops = graph.nodes[: graph.op_count]
-    anchors = _anchor(graph, owners, modules)
-    trailing: dict[str, list[str]] = {}
-    for start, end in pairwise([*anchors, len(ops)]):
+    closing: dict[str, list[str]] = {}  # The ops that end each block of a list.
+    for start, end in pairwise([*_anchor(graph, owners, modules), len(ops)]):
         before, after = ops[start].module, ops[end].module if end < len(ops) else ""
         gap, shared = ops[start + 1 : end], _common(before, after)
+        for _ in range(_leading_ops(gap, ops[end : end + 2])):
+            gap.pop().module = after
         block = _block_of(before, shared, modules)
         siblings = block.rpartition(".")[0]
-        if block and siblings == shared:  # Between two blocks of a list. The list itself runs no ops.
-            trailing[siblings], taken = [op.op for op in gap], len(gap)
-        else:  # After the last block, take the same closing ops that the others had.
-            closing = zip(trailing.get(siblings, ()), gap, strict=False)
-            taken = next(
-                (i for i, (name, op) in enumerate(closing) if name != op.op),
-                min(len(gap), len(trailing.get(siblings, ()))),
-            )
+        if block and siblings == shared:  # Between two blocks of a list, which itself runs no ops.
+            closing[siblings] = [op.op for op in gap]
+        taken = len(_shared_start(closing.get(siblings, []), [op.op for op in gap]))
         for i, op in enumerate(gap):
             op.module = block if i < taken else shared
-        # A Linear flattens its input and restores its output.
-        if gap and gap[0].op in _VIEWS and gap[0].inputs == (start,) and ops[start].op in ("addmm", "mm"):
-            gap[0].module = before
-        if (
-            gap
-            and after
-            and gap[-1].op in _VIEWS
-            and any(op.op in ("addmm", "mm") and end - 1 in op.inputs for op in ops[end : end + 2])
-        ):
-            gap[-1].module = after
+        if gap and gap[0].op in _VIEWS and gap[0].inputs == (start,) and ops[start].op in _PRODUCTS:
+            gap[0].module = before  # A Linear restores the shape that it flattened.
+
+
+def _leading_ops(gap: Sequence[Node], following: Sequence[Node]) -> int:
+    """How many ops at the end of a gap belong to the next layer: a Linear's flattening, or a hand-written norm."""
+    if gap and gap[-1].op in _VIEWS and any(op.op in _PRODUCTS and gap[-1].id in op.inputs for op in following):
+        return 1
+    names = [op.op for op in gap[-8:]]
+    if (
+        following
+        and following[0].op == "mul"
+        and "pow" in names
+        and _NORMALISING.issuperset(names[names.index("pow") :])
+    ):
+        return len(names) - names.index("pow")
+    return 0
 
 
 def _anchor(graph: Graph, owners: Mapping[int, Sequence[str]], modules: Mapping[str, torch.nn.Module]) -> list[int]:

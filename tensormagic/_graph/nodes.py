@@ -14,13 +14,15 @@ from .._capture.recorder import Constant, Recorder
 from .._describe.facts import dtype_name
 from .._describe.module import grad_norm
 from .._describe.values import values_of
-from .._live.autograd import grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
+from .._live.autograd import Saved, grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
 from .._live.storage import buffer_of
 from .._live.walk import Found, is_tensor
 from .._render import words
 
 # From harmless to fatal. A folded node carries its worst member's.
 MARKS = ("", "freed", "zero gradient", "no gradient", "inf gradient", "NaN gradient", "overwritten")
+
+_OPERAND_SLOTS = {"self", "other", "mat1", "mat2", "vec", "batch1", "batch2", "tensors"}
 
 
 @dataclass(slots=True)
@@ -87,8 +89,10 @@ def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder
                 tuple([slot for _, slot in edges]),
             )
         )
-    _read_saved(graph, ops, [node.variable for node in leaves])
     named = [(found.value, found) for found in names.values() if is_tensor(found.value)]
+    by_memory = {internals.memory_id(tensor): found.name for tensor, found in reversed(named)}
+    by_memory.pop(0, None)
+    _read_saved(graph, ops, [node.variable for node in leaves], by_memory)
     for tensor, found in reversed(named):
         if (at := ids.get(grad_fn_of(tensor), graph.leaf_ids.get(id(tensor)))) is not None:
             _name(graph.nodes[at], found.name, tensor)
@@ -117,21 +121,34 @@ def _in_running_order(ops: list[Any], parents: Mapping[Any, Sequence[tuple[Any, 
     return list(ordered)
 
 
-def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor]) -> None:
+def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor], names: Mapping[int, str]) -> None:
+    """`names` is by memory."""
     of_leaves = set(map(internals.memory_id, leaves))
     counted = set()
     for node, record in zip(ops, graph.nodes, strict=False):
-        for slot, state, tensor in saved_by(node):
-            record.saved += (slot if state == "kept" else f"{slot} ({state})",)
-            if state in MARKS:
-                record.mark = max(record.mark, state, key=MARKS.index)
-            if tensor is not None and (memory := internals.memory_id(tensor)) not in counted:
+        for saved in saved_by(node):
+            memory = 0 if saved.tensor is None else internals.memory_id(saved.tensor)
+            record.saved += (_saved_name(saved, names.get(memory)),)
+            if saved.state in MARKS:
+                record.mark = max(record.mark, saved.state, key=MARKS.index)
+            if saved.tensor is not None and memory not in counted:
                 counted.add(memory)
-                nbytes = buffer.nbytes if (buffer := buffer_of(tensor)) else 0
+                nbytes = buffer.nbytes if (buffer := buffer_of(saved.tensor)) else 0
                 if memory in of_leaves:
                     graph.saved_leaf_bytes += nbytes
                 else:
                     record.saved_bytes += nbytes
+
+
+def _saved_name(saved: Saved, variable: str | None) -> str:
+    if saved.slot == "result" and not variable:
+        return "result"
+    if saved.slot == "other" and saved.tensor is not None and not variable and not saved.tensor.dim():
+        return words.number(_scalar(saved.tensor), 4)  # The 3 of `3 * x`.
+    name = variable or (
+        "input" if saved.slot in _OPERAND_SLOTS else "extras" if saved.slot.startswith("result") else saved.slot
+    )
+    return f"{name} (packed by a hook)" if saved.state == "packed" else name
 
 
 def _scalar(tensor: torch.Tensor | None) -> float | None:
@@ -168,7 +185,7 @@ def _place(graph: Graph, ops: list[Any], recorder: Recorder) -> None:
         if (call := recorder.placements.of(number)) is None:
             continue
         if call.site not in sources:
-            sources[call.site] = call.site.source_line
+            sources[call.site] = call.site.expression
         record.module, record.line, record.source = call.site.module, call.site.line, sources[call.site]
         if len(node.next_functions) > len(record.inputs) or number == call.end - 1:
             for constant in constants.pop(call.first, ()):

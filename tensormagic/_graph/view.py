@@ -91,11 +91,12 @@ def _single(box: int, node: Node, module: str, is_root: bool) -> Box:
     if node.line:
         details.append(f"line {node.line}: {words.clip(node.source, 36)}")
     if node.saved:
-        slots = ", ".join(
-            dict.fromkeys(slot.removesuffix(" (freed)").removesuffix(" (overwritten)") for slot in node.saved)
+        size = f" ({words.size(node.saved_bytes)})" if node.saved_bytes >= 100 else ""
+        details.append(
+            "saved tensors freed"
+            if node.mark == "freed"
+            else f"saves {words.clip(', '.join(dict.fromkeys(node.saved)), 40)}{size}"
         )
-        size = f" ({words.size(node.saved_bytes)})" if node.saved_bytes else ""
-        details.append(f"{'freed' if node.mark == 'freed' else 'saves'} {words.clip(slots, 32)}{size}")
     title = node.op if node.kind == "op" else "" if node.name else node.kind
     return Box(
         box, node.kind, name, title, "", tuple(details), node.mark, _mark_text(node, False), module, (node.id,), is_root
@@ -161,18 +162,21 @@ def _shape(node: Node, slot: int) -> str:
 
 
 def _arrows(nodes: Sequence[Node], box_of: Sequence[int]) -> list[Arrow]:
-    crossings: dict[tuple[int, int], list[tuple[Node, int, Node]]] = {}
+    crossings: dict[tuple[int, int], dict[tuple[int, int], None]] = {}
     for node in nodes:
-        for source, slot in zip(node.inputs, node.input_slots, strict=True):
-            if box_of[source] != box_of[node.id]:
-                crossings.setdefault((box_of[source], box_of[node.id]), []).append((nodes[source], slot, node))
+        for operand, slot in zip(node.inputs, node.input_slots, strict=True):
+            if box_of[operand] != box_of[node.id]:
+                crossings.setdefault((box_of[operand], box_of[node.id]), {})[operand, slot] = None
     arrows = []
     for (source_box, target_box), edges in crossings.items():
-        source, slot, _ = edges[-1]
+        last, slot = next(reversed(edges))
+        source = nodes[last]
         label = _shape(source, slot) if source.kind == "op" and source.shapes[slot : slot + 1] != ((),) else ""
         operands = [nodes[i] for i in source.inputs if nodes[i].kind != "input"]
         for now, before in ((source.dtype, [o.dtype for o in operands]), (source.device, [o.device for o in operands])):
             if any(earlier != now for earlier in before):
                 label += f" {now}"
-        arrows.append(Arrow(source_box, target_box, (label + f" x{len(edges):,}" * (len(edges) > 1)).strip()))
+        arrows.append(
+            Arrow(source_box, target_box, (label + f" and {len(edges) - 1:,} more" * (len(edges) > 1)).strip())
+        )
     return arrows

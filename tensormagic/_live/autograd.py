@@ -63,7 +63,8 @@ def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
 
 def saved_by(node: Any) -> list[Saved]:
     """What a node keeps for backward. Empty where this torch cannot tell."""
-    slots = internals.saved_slot_names(type(node))
+    kind: type = type(node)
+    slots = internals.saved_slot_names(kind)
     if not slots or not _can_peek():
         return []
     return [Saved(slot, state, tensor) for slot in slots for state, tensor in internals.peek_saved(node, slot)]

@@ -10,7 +10,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy
 import torch
@@ -61,7 +61,7 @@ def _literal(key: object) -> str:
     return f'"{text[1:-1]}"' if text[0] == "'" and '"' not in text else text
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
     # isinstance would ask the object for its __class__, which can be the user's code.
     return issubclass(type(value), torch.Tensor)
 
@@ -101,7 +101,6 @@ class Walk:
         self._variables = variables
         self._budget = budget
         self._open_objects = open_objects
-        self._readers: dict[int, Callable[[Any], Children] | None] = {}
         self.complete = True
 
     def __iter__(self) -> Iterator[Found]:
@@ -111,6 +110,8 @@ class Walk:
             if type(value) not in _ATOMS
         )
         opened = set()
+        # A local, because a cycle through self would keep the variables alive until the next collection.
+        readers: dict[int, Callable[[Any], Children] | None] = {}
         budget = self._budget - len(queue)
         while queue:
             found = queue.popleft()
@@ -124,9 +125,9 @@ class Walk:
             if id(value) in opened:
                 continue
             opened.add(id(value))
-            if id(kind) not in self._readers:
-                self._readers[id(kind)] = self._reader_for(kind)
-            if (read := self._readers[id(kind)]) is None:
+            if id(kind) not in readers:
+                readers[id(kind)] = self._reader_for(kind)
+            if (read := readers[id(kind)]) is None:
                 continue
             for step, child in read(value):
                 if type(child) in _ATOMS:

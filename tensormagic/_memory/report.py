@@ -57,7 +57,9 @@ class MemoryReport(Report):
             by_kind: Counter[str] = Counter()
             for storage in self.storages:
                 by_kind[storage.kind] += storage.bytes * (storage.device == device)
-            parts = [[dim(kind + " "), words.size(amount)] for kind, amount in by_kind.most_common() if amount]
+            parts: list[Inline] = [
+                [dim(kind + " "), words.size(amount)] for kind, amount in by_kind.most_common() if amount
+            ]
             blocks.append(line(strong(f"{device} {words.size(total)}"), *parts))
         shown = [s for i, s in enumerate(self.storages) if i < self.max_rows // 2 or s.pinned_by_view][: self.max_rows]
         blocks.append(Table("rlll", list(map(_row, shown)), ("bytes", "device", "tensor", "held by")))

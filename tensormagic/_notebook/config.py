@@ -18,7 +18,7 @@ def _trait(default: Any, meaning: str) -> TraitType[Any, Any]:
     return trait
 
 
-TensorMagic: Any = type(Configurable)(
+TensorMagic: Any = type(
     "TensorMagic",
     (Configurable,),
     {"__module__": __name__}

@@ -126,7 +126,7 @@ class PrintAnnotator:
 
     def switch(self, on: bool) -> None:
         if on and builtins.print != self.print:
-            self._print, builtins.print = builtins.print, self.print  # type: ignore[assignment]
+            self._print, builtins.print = builtins.print, self.print
         elif not on and builtins.print == self.print:
             builtins.print = self._print
         self._is_on = on

@@ -58,7 +58,7 @@ class TensorMagics(Magics):
         return None
 
     @no_var_expand
-    @cell_magic("tensor")
+    @cell_magic("tensor")  # type: ignore[arg-type,untyped-decorator,unused-ignore]
     def tensor_cell(self, line: str, cell: str) -> None:
         """Run the cell once, show what each line did, and name the line that caused a bug.
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 from IPython.utils.capture import capture_output
 
 _PATIENCE_SECONDS = 2.0
@@ -44,7 +44,7 @@ class Progress:
     def __init__(self, shell: Any) -> None:
         self._started = time.monotonic()
         self._can_update = hasattr(shell, "kernel")
-        self._handle: DisplayHandle | None = None
+        self._handle: Any = None
 
     def __call__(self, text: str) -> None:
         if time.monotonic() - self._started < _PATIENCE_SECONDS:

@@ -100,7 +100,8 @@ def heatmap(grid: Sequence[Sequence[float]], sizes: tuple[int, int], axes: tuple
     body += _text(left, 10, f"{axes[1]}: 0-{sizes[1] - 1}")
     if axes[0]:
         body += _text(left - 3, 23, "0", "end") + _text(left - 3, 14 + height, str(sizes[0] - 1) * (rows > 1), "end")
-        body += f'<text transform="translate(9 {max(32, 14 + height // 2)}) rotate(-90)" text-anchor="middle">{escape(axes[0])}</text>'
+        turn = f"translate(9 {max(32, 14 + height // 2)}) rotate(-90)"
+        body += f'<text transform="{turn}" text-anchor="middle">{escape(axes[0])}</text>'
     keys = [(_HEX[round(_ZERO + v / reach * _ZERO)], number(v)) for v in dict.fromkeys((high, low)) if finite]
     keys += [(_HEX[code], name) for code, name in ((_NAN, "NaN"), (_INF, "inf")) if any(code in row for row in cells)]
     key_left = left + max(width, 6 * len(f"{axes[1]}: 0-{sizes[1]}") * (height < 14)) + 8

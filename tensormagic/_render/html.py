@@ -6,6 +6,7 @@ which is chosen to read on both light and dark. With all CSS gone, the tags alon
 
 from __future__ import annotations
 
+import re
 from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
@@ -24,6 +25,8 @@ _ROOT = (
     "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:13px;font-size:var(--jp-code-font-size,13px);"
     "line-height:1.45;overflow-wrap:anywhere;text-align:left"
 )
+_CODE = re.compile(r"`([^`]+)`")
+_CODE_TAG = r'<code style="background:#8882;color:inherit;font:inherit;padding:0 3px;border-radius:3px">\1</code>'
 _TABLE = "border-collapse:collapse;border:none;margin:2px 0;font-size:inherit;table-layout:auto;color:inherit"
 _CELL = "padding:1px 14px 1px 0;border:none;vertical-align:top;max-width:none;line-height:1.45;"
 _COLUMN = {
@@ -41,7 +44,10 @@ def to_html(blocks: Sequence[Block]) -> str:
 
 def _inline(inline: Inline) -> str:
     if isinstance(inline, str):
-        return escape(inline, quote=False)
+        if inline == "  ":
+            return "&nbsp; "
+        text = escape(inline, quote=False)
+        return _CODE.sub(_CODE_TAG, text) if "`" in text else text
     if isinstance(inline, Span):
         return _OPEN[inline.style] + escape(inline.text, quote=False) + ("</span>" if inline.style == "dim" else "</b>")
     return "".join(map(_inline, inline))

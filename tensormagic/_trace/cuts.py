@@ -35,7 +35,7 @@ def cut_at(value: Value) -> Cut | None:
     if value.meta.requires_grad and op.name != "tensor":
         return None
     source = next((parent for parent in op.inputs if parent.meta.requires_grad), None)
-    return source and Cut(op, source)
+    return Cut(op, source) if source else None
 
 
 def find_cut(value: Value, history: History) -> Cut | None:

@@ -48,7 +48,8 @@ def read_failure(call: LiveCall, error: Exception, run: Run) -> Failure:
             if not out_of_memory and (extremes := _extremes(tensor)):
                 failure.ranges[value] = extremes
     if out_of_memory:
-        largest = Census(run.namespace(), run.settings.max_search_objects).storages[:4]
+        storages = Census(run.namespace(), run.settings.max_search_objects).storages
+        largest = [held for held in storages if held.holders[0].kind != "unnamed"][:4]
         failure.holders = tuple(f"`{held.holders[0].name}` ({words.size(held.buffer.nbytes)})" for held in largest)
     return failure
 

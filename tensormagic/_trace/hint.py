@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _torch_internals as internals
 from .._capture.sites import OUR_FOLDER, is_plumbing
-from .._capture.source import file_label, file_text, named_operands, node_at
+from .._capture.source import file_label, file_text, named_operands, node_at, resolve
 from .._describe import phrases
 from .._describe.facts import Facts, facts_of
 from .._live.scope import frame_namespace
@@ -51,24 +51,38 @@ def hint_for(error: BaseException, namespace: Mapping[str, Any]) -> Hint | None:
     node = node_at(text, frame.f_code, callers[-1].tb_lasti, callers[-1].tb_lineno)
     if node is None or isinstance(node, ast.Raise):
         return None
-    named = dict(named_operands(text, node, frame_namespace(frame)))
+    variables = frame_namespace(frame)
+    # Python raises these too, so they count only from inside torch, or with a tensor as a direct operand.
+    parts = [getattr(part, "value", part) for part in ast.iter_child_nodes(node)]
+    is_direct = any(
+        isinstance(part, ast.AST) and is_tensor(resolve(part, variables))
+        for part in (*parts, *ast.iter_child_nodes(node))
+    )
+    if not (isinstance(error, RuntimeError) or is_direct or callers[-1] is not entries[-1]):
+        return None
+    named = dict(named_operands(text, node, variables))
     tensors = {name: value for name, value in named.items() if is_tensor(value)}
     for name, module in named.items():
         if is_module(module) and is_tensor(weight := internals.module_members(module)[0].get("weight")):
             tensors[f"{name}.weight"] = weight
-    if callers[-1] is not entries[-1]:  # It failed inside torch's Python code, where the real operands have names.
-        deepest = entries[-1]
-        inner_text = file_text(files[-1])
-        inner = node_at(inner_text, deepest.tb_frame.f_code, deepest.tb_lasti, deepest.tb_lineno)
+    if callers[-1] is not entries[-1]:
         known = set(map(id, tensors.values()))
-        for name, value in named_operands(inner_text, inner, frame_namespace(deepest.tb_frame)) if inner else ():
-            if is_tensor(value) and id(value) not in known and not name.endswith("bias"):
-                owner = frame_namespace(deepest.tb_frame).get("self")
-                tensors[
-                    f"{type(owner).__name__ if is_module(owner) else deepest.tb_frame.f_code.co_name}: {name.removeprefix('self.')}"
-                ] = value
+        tensors |= {name: value for name, value in _operands_inside_torch(entries[-1]) if id(value) not in known}
     if not tensors:
         return None
     with internals.unobserved():
         operands = {name: facts_of(tensor) for name, tensor in list(tensors.items())[:_MOST_OPERANDS]}
     return Hint(f"{file_label(filename, namespace)} line {callers[-1].tb_lineno}", operands)
+
+
+def _operands_inside_torch(entry: TracebackType) -> list[tuple[str, Any]]:
+    """In torch's own Python code, an operand that the user wrote as an expression has a name."""
+    code, namespace = entry.tb_frame.f_code, frame_namespace(entry.tb_frame)
+    text = file_text(code.co_filename)
+    node = node_at(text, code, entry.tb_lasti, entry.tb_lineno)
+    owner = type(namespace["self"]).__name__ if is_module(namespace.get("self")) else code.co_name
+    return [
+        (f"{name.removeprefix('self.')} of {owner}", value)
+        for name, value in (named_operands(text, node, namespace) if node else ())
+        if is_tensor(value) and not name.endswith("bias")
+    ]

@@ -56,7 +56,8 @@ class History:
     def __init__(self, variables: Mapping[str, Any], budget: int) -> None:
         self.ops: deque[Op] = deque()
         self.count = 0
-        self.constructor: tuple[str, Site] | None = None  # A call on the running line that modes cannot see.
+        self.constructor: tuple[str, Site] | None = None
+        self._fresh: dict[int, Op] = {}  # The running statement's results, by memory.
         self._links: dict[int, _Link] = {}
         self._runs: dict[Site, int] = {}
         self._lasting: set[Op] = set()
@@ -67,15 +68,17 @@ class History:
             if is_tensor(found.value):
                 link = self._link(found.value)
                 link.name = link.name or found.name
+                if link.value is None and (op := self._maker_of_parameter(found.value)):
+                    self.assign(found.value, op)
                 if link.value is not None and link.value.name is None:
                     link.value.name = link.name
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         link = self._links.get(id(tensor))
-        value = link and link.value
+        value = link.value if link else None
         if value is None:
-            op = None
-            if link is None and self.constructor:
+            op = self._maker_of_parameter(tensor)
+            if op is None and link is None and self.constructor:
                 op = Op(*self.constructor, self.count, (), result=meta_of(tensor))
             return self.assign(tensor, op)
         if value.meta.requires_grad != tensor.requires_grad:
@@ -83,13 +86,22 @@ class History:
             value.meta = meta_of(tensor)
         return value
 
+    def _maker_of_parameter(self, tensor: torch.Tensor) -> Op | None:
+        """`nn.Parameter(...)` is not an op, but its memory was just made by one."""
+        return self._fresh.get(internals.memory_id(tensor)) if type(tensor) is torch.nn.Parameter else None
+
+    def start_statement(self, constructor: tuple[str, Site] | None) -> None:
+        """`constructor` is a call in it that makes a tensor unseen."""
+        self.constructor = constructor
+        self._fresh.clear()
+
     def known_value(self, tensor: torch.Tensor) -> Value | None:
         link = self._links.get(id(tensor))
-        return link and link.value
+        return link.value if link else None
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         link = self._links.get(id(tensor))
-        return link and link.name
+        return link.name if link else None
 
     def assign(self, tensor: torch.Tensor, op: Op | None) -> Value:
         link = self._link(tensor)
@@ -130,9 +142,11 @@ class History:
             )
         return kind
 
-    def add(self, op: Op) -> None:
+    def add(self, op: Op, memory: int) -> None:
         """Old ops forget their operands, which bounds memory. The first few at each site never do."""
         self.count += 1
+        if op.effect in ("new", "copy") and len(self._fresh) < MOST_OPS:
+            self._fresh[memory] = op
         self.ops.append(op)
         runs = self._runs[op.site] = self._runs.get(op.site, 0) + 1
         if runs <= 2 and len(self._lasting) < MOST_OPS:

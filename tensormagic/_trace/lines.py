@@ -105,6 +105,8 @@ class LineTracer:
         elif event == "exception" and not issubclass(arg[0], (StopIteration, StopAsyncIteration)):
             self._raised = True
             hide_our_frames(arg[2])
+        elif event == "return" and self._raised and frame is not self._frame:
+            sys.settrace(_IDLE_TRACER)  # The cell is over, and tracing would slow the traceback's formatting.
         return self._on_cell_event
 
     def _on_call_event(self, frame: FrameType, event: str, arg: Any) -> Any:

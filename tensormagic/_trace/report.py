@@ -52,6 +52,7 @@ class OpSummary:
     inputs: tuple[str, ...]
     output: str
     effect: str
+    varied: bool  # The shapes are those of its first run.
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ def _calls_fold(row: Line, most: int) -> Fold:
     depth = max(call.depth for call in row.calls)
     while depth and sum(call.depth <= depth for call in row.calls) > 3 * most:
         depth -= 1
-    rows: list[Sequence[Inline]] = [
+    rows: Sequence[Sequence[Inline]] = [
         ("  " * c.depth + c.name, dim(c.type), ", ".join(c.inputs), "-> " + ", ".join(c.outputs) if c.outputs else "")
         for c in row.calls
         if c.depth <= depth
@@ -185,7 +186,7 @@ def _ops_fold(row: Line, most: int) -> Fold:
             flow = f"({', '.join(op.inputs)})" + (f" -> {op.output}" if op.output else "")
             remarks = [
                 dim(op.effect) if op.effect in ("view", "copy", "write") else "",
-                dim(f"x{op.count:,}") if op.count > 1 else "",
+                dim(f"x{op.count:,}" + ", shapes vary" * op.varied) if op.count > 1 else "",
             ]
             rows.append(
                 (

@@ -61,6 +61,10 @@ class Run:
     backwards: list[Op] = field(default_factory=list)  # The latest few that finished.
     unwatched: dict[str, set[int]] = field(default_factory=dict)
 
+    @property
+    def line(self) -> int | None:
+        return self.statement.line if self.statement else None
+
     def skip(self, region: str, line: int | None) -> None:
         self.unwatched.setdefault(region, set()).update(filter(None, [line]))
 

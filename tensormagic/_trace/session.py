@@ -81,7 +81,8 @@ class TraceSession:
         self._watcher.tracer = self._tracer.on_call
         self._frame = frame
         # swap_tensors refuses a tensor that has a weak reference, and Module.to may call it.
-        self._swap_tensors, torch.utils.swap_tensors = torch.utils.swap_tensors, self._forget_then_swap  # type: ignore[assignment]
+        self._swap_tensors: Callable[..., None] = torch.utils.swap_tensors
+        torch.utils.swap_tensors = self._forget_then_swap
         self._watcher.start()
         self._tracer.start(frame)
 
@@ -96,9 +97,7 @@ class TraceSession:
                 check.close()
         try:
             if not intact and not isinstance(error, KeyboardInterrupt):
-                run.skip(
-                    "line-by-line results, after a debugger or profiler took over", run.statement and run.statement.line
-                )
+                run.skip("line-by-line results, after a debugger or profiler took over", run.line)
             if not run.statements and not run.locator.cell.text:
                 run.skip("line-by-line results, because the source is not available", None)
             self._tracer.end_statement()
@@ -113,7 +112,7 @@ class TraceSession:
 
     def _fill_report(self, error: BaseException | None) -> None:
         run, report = self._run, self.report
-        run.error = error
+        run.error, raised_in = error, None
         if run.failure and not any(
             id(link) == run.failure.error_id and type(link) is run.failure.error_type for link in _chain(error)
         ):
@@ -125,10 +124,11 @@ class TraceSession:
                 n for frame, n in steps if frame.f_code.co_filename == cell.filename and cell.first <= n <= cell.last
             ]
             run.error_line = lines[-1] if lines else None
+            raised_in = run.statements.get(lines[0]) if lines else None
             report.error = f"{type(error).__name__}: {words.clip(str(error), 300)}"
         run.history.learn_names(user_variables(run.namespace()), self._settings.max_search_objects)
         report.findings = ranked(self._findings())
-        report.lines = run.table.lines(run.statements, self._with_ops)
+        report.lines = run.table.lines(run.statements, raised_in, self._with_ops)
         report.op_count = run.history.count
         report.unwatched = tuple(
             region + (f" (line {words.ranges(lines)})" if lines else "") for region, lines in run.unwatched.items()
@@ -177,9 +177,8 @@ class TraceSession:
         run.statement, run.statement_first_op = statement, run.history.count
         run.table.start(statement)
         self.wants_calls = run.table.row.runs == 1
-        run.history.constructor = (
-            (statement.constructor, run.locator.line_site(statement.line)) if statement.constructor else None
-        )
+        made_by = statement.constructor
+        run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
         if statement.mutated:
             for check in self._on_start:
                 self._watcher.guarded(check.statement_started, statement)
@@ -190,7 +189,7 @@ class TraceSession:
             for check in self._on_end:
                 self._watcher.guarded(check.statement_ended, statement)
         self._watcher.guarded(self._run.table.end, statement, completed)
-        self._run.history.constructor = None
+        self._run.history.start_statement(None)
 
     def call_started(self, frame: FrameType) -> bool:
         return bool(self._watcher.guarded(self._run.table.call_started, frame))
@@ -201,10 +200,10 @@ class TraceSession:
     def compiled_region(self, entering: bool) -> None:
         """Step aside, so that torch.compile neither recompiles nor takes another path."""
         if entering:
-            internals.remove_function_mode(self._watcher)
-            self._run.skip("compiled region", self._run.statement and self._run.statement.line)
+            self._watcher.pause()
+            self._run.skip("compiled region", self._run.line)
         else:
-            self._watcher.__enter__()
+            self._watcher.resume()
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

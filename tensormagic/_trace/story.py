@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._capture.sites import Site
+from .._capture.sites import Site, finding_at
 from .._render import words
 from .._render.findings import Finding, Severity
 from .records import Failure, Value
@@ -25,7 +25,7 @@ def finding(
         if site is not None:
             remarks.setdefault((site.place, site.source_line), (site, {}))[1][remark] = None
     story = tuple(site.step("; ".join(texts)) for site, texts in remarks.values())
-    return Finding(kind, severity, message, fix, cause and cause.line, cause and cause.location, story)
+    return finding_at(cause, kind, severity, message, fix, story)
 
 
 def site_of(value: Value) -> Site | None:
@@ -35,6 +35,11 @@ def site_of(value: Value) -> Site | None:
 def made(value: Value) -> tuple[Site | None, str]:
     """The step that made a value."""
     return site_of(value), (f"{value.name}: " if value.name else "") + value.meta.annotation
+
+
+def made_in_order(*values: Value | None) -> list[tuple[Site | None, str]]:
+    in_cell = {value.op.index: value for value in values if value and value.op}
+    return [made(in_cell[index]) for index in sorted(in_cell)]
 
 
 def shaped(value: Value, run: Run) -> str:
@@ -64,8 +69,7 @@ def explain(
         problem += f". {what} comes from `{source}` on {cause.words}{named}"
     elif origin is not None and origin.op is None and origin not in op.inputs:
         problem += f". {what} comes from `{run.name(origin)}`, made before this cell"
-    shown = [value for value in dict.fromkeys([origin, *op.inputs[:3]]) if value and value.op]
-    steps = [made(value) for value in sorted(shown, key=lambda value: value.op.index if value.op else 0)]
+    steps = made_in_order(origin, *op.inputs[:3])
     earlier = [
         f"{run.name(value)}: {value.meta.annotation}"
         for value in op.inputs[:3]

@@ -38,17 +38,32 @@ class _Bound:
     trouble: str = ""
 
 
+@dataclass(slots=True)
+class _OpKind:
+    inputs: list[Meta]
+    result: Meta | None
+    effect: str
+    count: int = 1
+    varied: bool = False
+
+    def summary(self, site: Site, name: str) -> OpSummary:
+        inputs, output = tuple(meta.signature for meta in self.inputs), self.result.signature if self.result else ""
+        place = "" if site.in_cell else site.place
+        return OpSummary(
+            site.expression, place, site.module, name, self.count, inputs, output, self.effect, self.varied
+        )
+
+
 @dataclass
 class _Row:
     runs: int = 0
     ops: int = 0
-    raised: bool = False
     bound: dict[str, _Bound] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
     written: dict[str, None] = field(default_factory=dict)
     gradients: dict[str, None] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
-    op_kinds: dict[tuple[Site, str], list[Any]] = field(default_factory=dict)
+    op_kinds: dict[tuple[Site, str], _OpKind] = field(default_factory=dict)
 
 
 class TableBuilder:
@@ -82,9 +97,10 @@ class TableBuilder:
             if len(row.written) < 2_000 and (name := self._history.name_of(tensor)):
                 row.written[name] = None
         if (kind := row.op_kinds.get((op.site, op.name))) is not None:
-            kind[0] += 1
+            kind.count += 1
+            kind.varied |= kind.result != op.result
         elif len(row.op_kinds) < _MOST_OP_KINDS:
-            row.op_kinds[op.site, op.name] = [1, [value.meta for value in op.inputs[:4]], op.result, op.effect]
+            row.op_kinds[op.site, op.name] = _OpKind([value.meta for value in op.inputs[:4]], op.result, op.effect)
             if (op.site.in_cell and not op.site.in_optimizer and not op.site.module) or (
                 op.effect == "copy" and op.result and op.inputs and op.result.device != op.inputs[0].meta.device
             ):
@@ -100,7 +116,6 @@ class TableBuilder:
 
     def end(self, statement: Statement, completed: bool) -> None:
         row, self.row = self.row, _Row()
-        row.raised = not completed
         if not completed or not (statement.targets or row.written):
             return
         namespace = self._namespace()
@@ -149,7 +164,8 @@ class TableBuilder:
             bound.shapes[_MOST_SHAPES - 1 :] = [shape]
         bound.trouble = self.trouble_in(tensor) or bound.trouble
         if not shape and tensor.is_cpu and tensor.is_floating_point() and is_plain(tensor) and fits_storage(tensor):
-            bound.value = tensor.item()
+            with internals.unobserved():
+                bound.value = tensor.item()
 
     def _effect(self, row: _Row, name: str, tensor: torch.Tensor) -> str:
         op = self._history.value_of(tensor).op
@@ -188,26 +204,16 @@ class TableBuilder:
         else:
             row.calls[position] = replace(row.calls[position], outputs=_signatures(result))
 
-    def lines(self, statements: Mapping[int, Statement], with_ops: bool) -> tuple[Line, ...]:
+    def lines(
+        self, statements: Mapping[int, Statement], raised_in: Statement | None, with_ops: bool
+    ) -> tuple[Line, ...]:
         lines = []
         for statement in sorted(set(statements.values()), key=lambda statement: statement.line):
             row = self._rows.get(statement, _Row())
             bindings = tuple(
                 replace(b.first, shapes=tuple(b.shapes), value=b.value, trouble=b.trouble) for b in row.bound.values()
             )
-            summaries = [
-                OpSummary(
-                    site.expression,
-                    site.place * (not site.in_cell),
-                    site.module,
-                    name,
-                    times,
-                    tuple(m.signature for m in inputs),
-                    result.signature if result else "",
-                    effect,
-                )
-                for (site, name), (times, inputs, result, effect) in (row.op_kinds.items() if with_ops else ())
-            ]
+            summaries = [kind.summary(*key) for key, kind in row.op_kinds.items()] if with_ops else []
             runs = min(row.runs, 1) if statement.is_header else row.runs
             changed = tuple(name for name in row.written if name not in row.bound)
             lines.append(
@@ -220,7 +226,7 @@ class TableBuilder:
                     changed,
                     tuple(row.gradients),
                     tuple(row.remarks.values()),
-                    row.raised,
+                    statement is raised_in,
                     tuple(row.calls),
                     tuple(summaries),
                 )

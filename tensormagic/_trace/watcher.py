@@ -105,16 +105,17 @@ class Watcher(Recorder):
             # `x.contiguous()` may return x itself, and `.grad` returns one tensor many times.
             call.outputs = [tensor for tensor in outputs if history.known_value(tensor) is None]
             op.effect = "none"
+        memory = 0
         for position, tensor in enumerate(call.outputs):
             value = history.assign(tensor, op)
             if position == 0:
-                op.result = value.meta
-                op.effect = effect_of(op, value.memory) if op.effect == "none" else op.effect
+                op.result, memory = value.meta, value.memory
+                op.effect = effect_of(op, memory) if op.effect == "none" else op.effect
         if op.name not in ("grad", "set_grad"):
             if op.result is not None:
                 for value in op.inputs:
                     value.used = True
-            history.add(op)
+            history.add(op, memory)
             self._run.table.add_op(op, call.written)
         if op.name in ops.BACKWARDS:
             self._run.backwards[:] = [*self._run.backwards[-7:], op]

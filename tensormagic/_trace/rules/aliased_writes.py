@@ -73,53 +73,47 @@ class AliasedWrites(Check):
             self._judge(op, region, index.sharers(tensor))
 
     def _judge(self, op: Op, region: Region, sharers: list[Sharer]) -> None:
-        run, target = self.run, op.inputs[0]
+        run, target, site = self.run, op.inputs[0], op.site
         through = follow(target, lambda child, parent: not child.name and child.memory == parent.memory)
+        is_direct = site.in_cell and not site.module and not site.in_optimizer
+        typed = [name for name, _ in run.statement.mutated] if run.statement and is_direct else []
+        # Inside a helper or an in-place module, even the variable that was passed in changes unannounced.
+        unannounced = not is_direct and not site.in_optimizer and (not site.module or op.argument(-1, "inplace"))
+        meant = set() if unannounced else set(typed or filter(None, [through.name]))
         hit = [s for s in sharers if s.region and relation(region, s.region) == "overlaps"]
-        typed = [name for name, _ in run.statement.mutated] if run.statement and op.site.in_cell else []
-        hidden = (bool(op.argument(-1, "inplace")) and bool(op.site.module)) or (
-            not op.site.in_cell and not op.site.in_optimizer and not op.site.module
-        )
-        meant = set() if hidden else {through.name, *typed} - {None} if not typed else set(typed)
         victims = [s for s in hit if not _is_spelled(s.found, meant) and not _is_bookkeeping(s, op)]
-        name = typed[0] if typed else run.name(through)
-        write = _Write(op.site, name, [s.found.name for s in victims], "", target.memory)
+        write = _Write(
+            site, typed[0] if typed else run.name(through), [s.found.name for s in victims], "", target.memory
+        )
         repeated = _repeated_in_a_container(hit)
+        container = repeated[0].found.lineage()[0].name if repeated else ""
         if expanded := _expanded_source(target, region):
-            write.victims = write.victims or [run.name(expanded)]
             write.severity, write.cause = "warning", site_of(expanded)
             write.why = f"`{run.name(expanded)}` is expanded, so every repeat of those elements changed too"
             write.fix = "use `.repeat(...)` or `.clone()`, so that each repeat has its own memory"
-        elif repeated and not any(s.found.value.requires_grad for s in repeated if is_tensor(s.found.value)):
-            container = repeated[0].found.lineage()[0].name
-            write.victims, write.severity = [s.found.name for s in repeated], "warning"
-            write.cause = self._site_that_filled(container)
-            write.why = f"the entries of `{container}` are all one tensor"
-            write.fix = "store a separate tensor in each entry: make each in a comprehension, or `.clone()` it"
-        elif repeated:
-            write.victims, write.severity = [s.found.name for s in repeated], "warning"
-            write.cause = self._site_that_filled(repeated[0].found.lineage()[0].name)
-            write.why, write.fix = "the list holds the tensor itself, not its past values", "store `.detach().clone()`"
+        elif repeated and (container in typed or self._site_that_filled(container)):
+            write.severity, write.cause = "warning", self._site_that_filled(container)
+            write.victims = [sharer.found.name for sharer in repeated]
+            write.why = f"those entries of `{container}` are all one tensor"
+            write.fix = "store a separate tensor in each entry: make each one afresh, or `.detach().clone()` it"
         elif not victims:
             return
-        elif op.site.in_optimizer or target.is_parameter:
+        elif site.in_optimizer or target.is_parameter:
             holder = victims[0].found.lineage()[0]
             write.cause = self._site_that_filled(holder.name)
             write.fix = "take a real copy, with `copy.deepcopy(...)` or `.clone()`"
-            if write.cause is None:
-                return
-            if issubclass(type(holder.value), dict) and op.site.in_optimizer:
+            if issubclass(type(holder.value), dict) and site.in_optimizer and write.cause:
                 write.severity, write.why = "warning", f"`{holder.name}` holds the live weights, not a snapshot"
         if victims and victims[0].region and not write.why:
             write.elements = _elements(region, victims[0].region)
-        self._writes[op.site.line] = write
+        self._writes[site.line] = write
 
     def _site_that_filled(self, name: str) -> Site | None:
         run = self.run
         ran = [s for s in run.statements.values() if run.table.runs_of(s) and s is not run.statement]
         grown = [s for s in ran if name in dict(s.mutated) and any(word in s.source for word in (".append", ".extend"))]
         statement = grown[-1] if grown else run.statement_that_set(name)
-        return statement and run.locator.line_site(statement.line)
+        return run.locator.line_site(statement.line) if statement else None
 
     def _notice_self_comparison(self, op: Op) -> None:
         """Comparing a tensor with its "old" self shows that the old one was meant to be a copy."""
@@ -171,9 +165,6 @@ class AliasedWrites(Check):
                     site, name, [s.found.name for s, _ in hits], hits[0][1] or "", memory
                 )
 
-    def close(self) -> None:
-        self._arrays = []
-
     def findings(self) -> Iterable[Finding]:
         told = set()
         for write in self._writes.values():
@@ -216,11 +207,9 @@ def _written_region(call: LiveCall, tensor: torch.Tensor) -> Region | None:
     return region_of(tensor)
 
 
-def _is_spelled(found: Found, names: set[Any]) -> bool:
+def _is_spelled(found: Found, names: set[str]) -> bool:
     """Whether the statement itself names this holder, or the container that it is in."""
-    return any(step.name in names for step in found.lineage()) or any(
-        str(n).startswith(found.name + ".") for n in names
-    )
+    return any(step.name in names for step in found.lineage()) or any(n.startswith(found.name + ".") for n in names)
 
 
 def _is_bookkeeping(sharer: Sharer, op: Op) -> bool:

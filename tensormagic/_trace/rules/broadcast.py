@@ -15,7 +15,7 @@ from ..._render.findings import Finding, Severity
 from ..provenance import dropped_dimension, follow, made_by, origin_of_shape
 from ..records import Op, Value, ancestors
 from ..run import Check, LiveCall, Run
-from ..story import finding, made, shaped
+from ..story import finding, made, made_in_order, shaped
 
 _WATCHED = (ops.ELEMENTWISE_PAIRS | ops.PAIRED_LOSSES) - {"cosine_similarity", "pairwise_distance"}
 # The user spelled out the extra dimension with one of these.
@@ -65,8 +65,12 @@ class AccidentalBroadcast(Check):
                     f"{words.shape(grown)}{result}, which pairs every element with every other"
                 )
                 extra = max(dim for dim, size in enumerate(column.shape) if size == 1)
-                fix = f"match the shapes with `{run.name(column)}.squeeze({extra})`; if all pairs are meant, say so with `[:, None]`"
-                steps = [made(origin_of_shape(column)), made(vector), (op.site, f"broadcast to {words.shape(grown)}")]
+                fix = f"match the shapes with `{run.name(column)}.squeeze({extra})`; "
+                fix += "if all pairs are meant, say so with `[:, None]`"
+                steps = [
+                    *made_in_order(origin_of_shape(column), vector),
+                    (op.site, f"broadcast to {words.shape(grown)}"),
+                ]
                 yield finding("accidental_broadcast", severity, op.site, message, fix, steps)
 
     def _severity(self, op: Op, column: Value, vector: Value) -> Severity | None:
@@ -82,8 +86,9 @@ class AccidentalBroadcast(Check):
         if fate == "matrix":
             return None
         if spelled_out or origin.op is None or not origin.op.inputs:
-            is_comparison = op.name in ("sub", "eq", "ne") or any(v.meta.requires_grad for v in (column, vector))
-            return "warning" if fate == "scalar" and is_comparison else None if spelled_out else "note"
+            if fate == "scalar" and (not spelled_out or op.name in ("sub", "eq", "ne")):
+                return "warning"
+            return None if spelled_out else "note"
         return "warning"
 
     def _fate(self, start: Op) -> str:
@@ -136,8 +141,8 @@ class AccidentalBroadcast(Check):
             if op.effect != "write" and len(whole.shape) == 2 and torch.equal(matrix, matrix.T):
                 return  # Rows and columns are interchangeable.
         message = (
-            f"{shaped(part, self.run)} lost dimension {dim} to a reduction, so {op.site.words} lines it up with the wrong "
-            f"dimensions of {shaped(whole, self.run)}; only equal sizes kept that from raising"
+            f"{shaped(part, self.run)} lost dimension {dim} to a reduction, so {op.site.words} lines it up with "
+            f"the wrong dimensions of {shaped(whole, self.run)}; only equal sizes kept that from raising"
         )
         steps = [made(reduced), (op.site, "lined up from the right")]
         cause = reduced.op.site if reduced.op else op.site

@@ -18,7 +18,8 @@ def mixed_devices(failure: Failure, run: Run) -> Finding | None:
         return None
     stray = min(operands, key=lambda value: (value.meta.device.type != "cpu", value.is_parameter))
     other = next(value for value in operands if value.meta.device != stray.meta.device)
-    problem = f"{callee(failure)} got `{run.name(stray)}` on {stray.meta.device} and `{run.name(other)}` on {other.meta.device}"
+    problem = f"{callee(failure)} got `{run.name(stray)}` on {stray.meta.device} "
+    problem += f"and `{run.name(other)}` on {other.meta.device}"
     origin = origin_of_device(stray)
     if origin.op is None and stray.is_parameter:
         origin = origin_of_device(other)

@@ -13,11 +13,11 @@ from ..run import Run
 from ..story import callee, explain, typed
 
 _INDEXERS = {"getitem", "setitem", "gather", "scatter", "scatter_add", "index_select", "index_add", "take_along_dim"}
-_NO_PROMOTION = ops.MATMULS | ops.CONVOLUTIONS | {
-    "linear", "bilinear", "addmm", "baddbmm", "einsum", "layer_norm", "batch_norm", "group_norm", "lstm", "gru", "rnn_tanh",
-    "lstm_cell", "gru_cell", "rnn_tanh_cell", "scaled_dot_product_attention", "multi_head_attention_forward", "cdist",
-    "linalg_solve", "lerp", "allclose", "isclose", "binary_cross_entropy", "grid_sample",
-}  # fmt: skip
+_NO_PROMOTION = ops.MATMULS | ops.CONVOLUTIONS | ops.family("""
+    linear bilinear addmm baddbmm einsum layer_norm batch_norm group_norm lstm gru rnn_tanh lstm_cell gru_cell
+    rnn_tanh_cell scaled_dot_product_attention multi_head_attention_forward cdist linalg_solve lerp allclose isclose
+    binary_cross_entropy grid_sample
+""")  # fmt: skip
 _FLOAT_ONLY = {
     "mean", "std", "var", "norm", "linalg_norm", "softmax", "log_softmax", "normalize", "interpolate", "requires_grad",
     "set_requires_grad", "linalg_inv", "inverse", "multinomial", "dropout", "gelu", "quantile", "mse_loss",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..._capture import ops
-from ..._render.findings import Finding
+from ..._render.findings import Finding, Severity
 from ..provenance import origin_of_dtype
 from ..records import Op, Value
 from ..run import Check, LiveCall, Run
@@ -48,7 +48,7 @@ class SilentFloat64(Check):
                     f", in `{origin.name}`" if origin.name else ""
                 )
             # A float64 tensor from an earlier cell may well be a reference that is meant to be precise.
-            severity = "warning" if origin.op or narrow.meta.requires_grad else "note"
+            severity: Severity = "warning" if origin.op or narrow.meta.requires_grad else "note"
             fix = "convert it once with `.float()`; float64 doubles the memory, and is slow on most GPUs"
             yield finding(
                 "float64_promotion",
@@ -57,7 +57,7 @@ class SilentFloat64(Check):
                 message,
                 fix,
                 [made(origin), (op.site, "promoted")],
-            )  # type: ignore[arg-type]
+            )
 
 
 def _was_asked_for(op: Op) -> bool:

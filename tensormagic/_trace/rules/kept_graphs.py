@@ -48,7 +48,8 @@ class KeptGraphs(Check):
                 ):
                     continue
                 added = run.name(kept[1])
-                message = f"`{name}` collects `{added}` with its graph on line {statement.line}, so the graphs of all {steps:,} steps stay alive"
+                message = f"`{name}` collects `{added}` with its graph on line {statement.line}, "
+                message += f"so the graphs of all {steps:,} steps stay alive"
                 site = run.locator.line_site(statement.line)
                 yield finding(
                     "graph_kept_alive",
@@ -81,7 +82,9 @@ class KeptGraphs(Check):
                 added = value.parents[position - 1]
                 is_state = operand.shape and value.op.name != "cat"  # x = x + f(x) is a computation, not a log.
                 if added.meta.requires_grad and not is_state and operand not in ancestors(added):
-                    return value, next((v for v in ancestors(added, most=8) if v.name), added)
+                    return value, next(
+                        (v for v in ancestors(added, most=4) if v.name and v.op and not v.is_parameter), added
+                    )
         return None
 
     def _is_needed(self, newest: Value, added: Value, trained: set[Value]) -> bool:

@@ -83,13 +83,15 @@ class LostGradients(Check):
     def _lost_leaves(self) -> Iterator[Finding]:
         run, error = self.run, self.run.error
         lost = [(site, value) for site, value in self._missing_reads.items() if value.op and value.parents]
-        if isinstance(error, ValueError) and run.error_line and (statement := run.statements.get(run.error_line)):
-            if "non-leaf" in str(error):  # Raised by the optimizer's own Python code, so there is no failed op.
-                named = {node.id for node in statement.nodes if isinstance(node, ast.Name)}
-                tensors = [
-                    (t, v) for t, v in run.history.live() if grad_fn_of(t) and (v.name or "").partition("[")[0] in named
-                ]
-                lost += [(run.locator.line_site(run.error_line), value) for _, value in tensors[:1]]
+        # An optimizer refuses a non-leaf in its own Python code, so there is no failed op to look at.
+        if (
+            isinstance(error, ValueError)
+            and "non-leaf" in str(error)
+            and (statement := run.statements.get(run.error_line or 0))
+        ):
+            named = {node.id for node in statement.nodes if isinstance(node, ast.Name)}
+            given = [v for t, v in run.history.live() if grad_fn_of(t) and (v.name or "").partition("[")[0] in named]
+            lost += [(run.locator.line_site(statement.line), value) for value in given[:1]]
         for site, value in lost:
             leaf = next(
                 (
@@ -112,7 +114,8 @@ class LostGradients(Check):
             replaced = leaf.name in (None, value.name) or any(
                 v.name == value.name for v in ancestors(*value.parents, most=8)
             )
-            message = f"`{name}` is the result of `{cause.expression}` on {cause.words}, not a leaf, so `{name}.grad` stays None"
+            message = f"`{name}` is the result of `{cause.expression}` on {cause.words}, not a leaf, "
+            message += f"so `{name}.grad` stays None"
             if not replaced:
                 fix = f"call `{name}.retain_grad()` before backward, or read `{leaf.name}.grad`"
             elif any(made_by(v, {"grad"}) for v in ancestors(value, most=8)):
@@ -234,7 +237,8 @@ def _is_leaf(value: Value) -> bool:
 
 def _terms(loss: Value) -> Iterator[Value]:
     """The loss, and everything that is merely scaled and added into it."""
-    stack, seen = [loss], set()
+    stack = [loss]
+    seen: set[Value] = set()
     while stack and len(seen) < 500:
         value = stack.pop()
         if value not in seen:

@@ -15,9 +15,10 @@ from ... import _torch_internals as internals
 from ..._capture import ops
 from ..._capture.sites import Site
 from ..._live.autograd import leaf_of, op_name, saved_by
+from ..._live.storage import is_plain
 from ..._render import words
 from ..._render.findings import Finding, Severity
-from ..poison import offending_inputs, poison_in
+from ..poison import offending_inputs, poison_in, poison_left_in
 from ..records import Op, Value, ancestors
 from ..run import Check, LiveCall, Run
 from ..story import finding
@@ -87,7 +88,7 @@ class NonFinite(Check):
 
     def _trouble_in(self, tensor: torch.Tensor) -> str:
         origin = self._tainted.get(internals.memory_id(tensor)) if self._tainted else None
-        return f"has {poison}" if origin and origin.site and (poison := poison_in(tensor)) else ""
+        return f"has {poison}" if origin and origin.site and (poison := poison_left_in(tensor)) else ""
 
     def before(self, call: LiveCall) -> None:
         if call.op.name in ops.BACKWARDS:
@@ -134,7 +135,9 @@ class NonFinite(Check):
             ):
                 self._tainted.pop(memory, None) if op.effect != "write" else None
                 continue  # Only what an optimizer does to the parameters matters, and that halves the cost.
-            if poison := poison_in(tensor):
+            if not is_plain(tensor) and tensor.is_floating_point() and not tensor.is_meta:
+                self.run.skip("NaN and inf in sparse, nested or wrapper tensors, or on this device", op.site.line)
+            elif poison := poison_in(tensor):
                 self._tainted[memory] = self._origin(call, tensor, poison, memory)
                 if op.site.in_optimizer:
                     self._reached.setdefault(self._tainted[memory], f"`{self.run.name(op.inputs[position])}`")
@@ -175,7 +178,8 @@ class NonFinite(Check):
                 if not (overwritten and t is output)
             ]
             name = op.name.removesuffix("_")
-            story = f"`{op.site.expression}` on {op.site.words} makes {poison}{offending_inputs(name, output, poison, operands)}"
+            story = f"`{op.site.expression}` on {op.site.words} makes {poison}"
+            story += offending_inputs(name, output, poison, operands)
             self._by_site[op.site, poison] = _Origin(op.site, poison, story, _fix_for(name))
         return self._by_site[op.site, poison]
 
@@ -205,7 +209,7 @@ class NonFinite(Check):
             if (
                 origin
                 and origin not in self._reached
-                and (poison := poison_in(tensor))
+                and (poison := poison_left_in(tensor))
                 and (poison == "NaN" or not only_nan)
             ):
                 self._reached[origin] = f"`{value.name}`" if value.name else what
@@ -275,13 +279,13 @@ class NonFinite(Check):
                 if (
                     value in run.failure.op.inputs
                     and (origin := self._tainted.get(value.memory))
-                    and poison_in(tensor) == "NaN"
+                    and poison_left_in(tensor) == "NaN"
                 ):
                     fatal = origin
                     self._reached.setdefault(origin, f"`{run.name(value)}`")
         for reference, origin in self._bad_gradients.values():
             leaf = reference()
-            if leaf is not None and leaf.grad is not None and poison_in(leaf.grad) and not self._scaler_in_use:
+            if leaf is not None and leaf.grad is not None and poison_left_in(leaf.grad) and not self._scaler_in_use:
                 self._reached.setdefault(origin, f"`{run.name(run.history.value_of(leaf))}.grad`")
         results = [(tensor, value) for tensor, value in live if value.op and not value.used and value.name]
         self._reach([value for _, value in results], [tensor for tensor, _ in results], "a result")

@@ -59,13 +59,14 @@ class SavedTensors(Check):
         saved_on = f"{saver.name} saved on {saver.site.words}" if saver else f"{op_name(node)} saved before this cell"
         if writer is None or victim is None:
             message = f"a tensor that {saved_on} was overwritten, by an op that was not watched"
-            steps = [(saver and saver.site, "saved for backward"), (backward.site, "raised here")]
+            steps = [(saver.site if saver else None, "saved for backward"), (backward.site, "raised here")]
             return finding("saved_tensor_overwritten", "error", None, message, "run the forward pass again", steps)
         named = follow(victim, lambda child, parent: not child.name and parent.memory == child.memory)
         name = run.name(named)
         others = sorted({v.name for _, v in run.history.live() if v.memory == memory and v.name} - {name})
         who = "the optimizer step on " * writer.site.in_optimizer + writer.site.words
-        message = f"{who} overwrote `{name}`{f' (the memory of `{others[0]}`)' if others else ''}, which {saved_on} for the backward pass"
+        shared = f" (the memory of `{others[0]}`)" if others else ""
+        message = f"{who} overwrote `{name}`{shared}, which {saved_on} for the backward pass"
         if writer.site.in_optimizer:
             fix = "run every backward before the step, or run the forward pass again after it"
         elif writer.argument(-1, "inplace"):
@@ -76,7 +77,7 @@ class SavedTensors(Check):
             fix = f"use the op's out-of-place form, or write to `{name}.clone()`"
         steps = [
             made(named),
-            (saver and saver.site, "saved for backward"),
+            (saver.site if saver else None, "saved for backward"),
             (writer.site, "in place"),
             (backward.site, "raised here"),
         ]
@@ -86,7 +87,7 @@ class SavedTensors(Check):
         run, again = self.run, call.op
         first = run.backwards[-1] if run.backwards else None
         freed_by = f"the backward on {first.site.words}" if first else "a backward before this cell"
-        freed_step = (first and first.site, "freed the graph")
+        freed_step = (first.site if first else None, "freed the graph")
         for op in self._reusers(call, set(freed), earlier):
             old = [
                 v
@@ -99,7 +100,8 @@ class SavedTensors(Check):
             if first and born and first.site is not again.site and run.history.runs_at(born) == 1:
                 break  # Two losses from one forward pass: the first backward should have kept the graph.
             if born and run.history.runs_at(born) > 1:
-                message = f"`{name}` is carried into the next step on {op.site.words} with its graph, which {freed_by} already freed"
+                message = f"`{name}` is carried into the next step on {op.site.words} with its graph, "
+                message += f"which {freed_by} already freed"
                 fix, cause = f"cut it between steps: `{name} = {name}.detach()`", op.site
             else:
                 made_on = f"once, on {born.words}" if born else "before this cell"

@@ -73,7 +73,8 @@ def _dim_argument(failure: Failure, run: Run) -> Mismatch | None:
     if op.name in ("getitem", "setitem") and isinstance(index := op.args[1], (tuple, int, slice)):
         used = sum(item is not None and item is not ... for item in index) if isinstance(index, tuple) else 1
         if used > rank:
-            problem = f"{words.count(used, 'index', 'indices')} for {shaped(x, run)}, which has {words.count(rank, 'dimension')}"
+            problem = f"{words.count(used, 'index', 'indices')} for {shaped(x, run)}, "
+            problem += f"which has {words.count(rank, 'dimension')}"
             return Mismatch(problem, "keep the missing dimension, or use fewer indices", origin_of_rank(x))
     room = max(1, rank + (op.name in ("unsqueeze", "stack")))
     given = [op.argument(position) for position in _DIM_POSITIONS.get(op.name, ())]
@@ -137,11 +138,12 @@ def _channels(failure: Failure, run: Run) -> Mismatch | None:
                 problem, "use a larger batch, or call `.eval()`", origin_of_dimension(x, 0), "That batch size"
             )
         return None
-    problem = f"{callee(failure)} needs {wanted} channels in dimension {dim + len(x.shape)}, but {shaped(x, run)} has {x.shape[dim]}"
+    problem = f"{callee(failure)} needs {wanted} channels in dimension {dim + len(x.shape)}, "
+    problem += f"but {shaped(x, run)} has {x.shape[dim]}"
     if x.shape[-1] == wanted:
         fix = f"the channels are last; move them forward with `.movedim(-1, {dim})`"
     elif wanted == 1 and len(x.shape) == -dim:
-        fix = "add the channel dimension with `.unsqueeze(1)`"
+        return Mismatch(problem, "add the channel dimension with `.unsqueeze(1)`", origin_of_rank(x))
     else:
         fix = f"build the layer for {x.shape[dim]} channels, or give it {wanted}"
     origin = origin_of_dimension(x, dim)
@@ -243,7 +245,8 @@ def _class_loss(failure: Failure, run: Run) -> Mismatch | None:
     wanted = scores.shape[:1] + scores.shape[2:] if len(scores.shape) > 1 else ()
     if labels.shape in (wanted, scores.shape):
         return None
-    problem = f"for {shaped(scores, run)}, {failure.op.name} needs labels of shape {words.shape(wanted)}, but got {shaped(labels, run)}"
+    problem = f"for {shaped(scores, run)}, {failure.op.name} needs labels of shape {words.shape(wanted)}, "
+    problem += f"but got {shaped(labels, run)}"
     if labels.shape == scores.shape[:-1]:
         return Mismatch(problem, f"classes go in dimension 1: use `{run.name(scores)}.movedim(-1, 1)`")
     if len(labels.shape) != len(wanted):

@@ -45,13 +45,12 @@ class StaleGradients(Check):
                 self._leaves[memory] = _Leaf(weakref.ref(tensor))
             elif leaf.applied or leaf.piled_on:
                 with internals.unobserved():
-                    untouched = internals.version(grad) == leaf.grad_version or not leaf.applied
+                    untouched = not leaf.applied or internals.version(grad) == leaf.grad_version
                     left_over = untouched and not grad.is_sparse and bool(grad.any())
-                leaf.piled_on = (
-                    (leaf.piled_on or (leaf.applied, call.op.site))
-                    if left_over and (leaf.applied or leaf.piled_on)
-                    else None
-                )  # type: ignore[assignment]
+                if not left_over:
+                    leaf.piled_on = None
+                elif leaf.applied:
+                    leaf.piled_on = leaf.applied, call.op.site
                 leaf.applied = None
 
     def after(self, call: LiveCall) -> None:
@@ -61,7 +60,7 @@ class StaleGradients(Check):
             return
         for position, written in enumerate(call.outputs):
             leaf = self._leaves.get(op.inputs[position].memory)
-            tensor = leaf and leaf.tensor()
+            tensor = leaf.tensor() if leaf else None
             if leaf is None or tensor is None or (grad := tensor.grad) is None:
                 continue
             if leaf.piled_on:

@@ -1,0 +1,36 @@
+import os
+import sys
+
+os.environ["TENSORMAGIC_STRICT"] = "1"  # Our own faults raise, here and in every kernel that a test starts.
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import Shell, load_or_skip
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def shell():
+    """A real InteractiveShell with the extension loaded and torch imported."""
+    main = sys.modules["__main__"]
+    shell = Shell()
+    yield shell
+    shell.close()
+    sys.modules["__main__"] = main
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return load_or_skip("AutoModelForCausalLM", "distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def t5_small():
+    return load_or_skip("AutoModelForSeq2SeqLM", "google-t5/t5-small")

@@ -1,0 +1,228 @@
+"""Graphs, against an independent walk of `next_functions`."""
+
+import random
+import re
+import xml.etree.ElementTree
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensormagic as tm
+
+
+@pytest.fixture
+def no_layout(monkeypatch):
+    monkeypatch.setattr("tensormagic._graph.build.to_svg", lambda dot, seconds: "<svg/>")
+
+
+def random_program(seed):
+    rng = random.Random(seed)
+    model = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)) for _ in range(4))
+    values = [torch.randn(4, 4, requires_grad=True) for _ in range(3)]
+    steps = [torch.add, torch.mul, torch.matmul, lambda a, b: a.sin().mul_(2), lambda a, b: torch.cat(a.chunk(2)[::-1])]
+    steps += [lambda a, b, block=block: block(a) + b for block in model]
+    for _ in range(rng.randrange(1, 60)):
+        step, other = rng.choice(steps), rng.choice(values)
+        for _ in range(rng.choice([1, 1, 1, 5])):
+            values.append(step(values[-1], other))
+    return model, values[-1]
+
+
+def shapes_of_graph(root, parents, name):
+    """Each node's name with its operands' structure, counted: equal for two graphs only if they match."""
+    memo = {}
+
+    def signature(node):
+        if node not in memo:
+            memo[node] = hash((name(node), tuple(map(signature, parents(node)))))
+        return memo[node]
+
+    signature(root)
+    return Counter(memo.values())
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_unfolded_and_folded_graphs_are_faithful(seed, no_layout):
+    model, out = random_program(seed)
+    options = [{"full": True}, {}, {"depth": 1}, {"depth": 2}, {"max_graph_nodes": 8}][seed % 5]
+    report = tm.graph(out, **options)
+    nodes = report.nodes
+    (root,) = [node.id for node in nodes if node.name == "out"]
+    expected = shapes_of_graph(out.grad_fn, lambda n: [p for p, _ in n.next_functions if p], lambda n: type(n).__name__)
+    assert shapes_of_graph(root, lambda i: nodes[i].inputs, lambda i: nodes[i].grad_fn) == expected
+    assert sorted(member for box in report.boxes for member in box.members) == list(range(len(nodes)))
+    box_of = {member: box.id for box in report.boxes for member in box.members}
+    crossings = {(box_of[i], box_of[node.id]) for node in nodes for i in node.inputs if box_of[i] != box_of[node.id]}
+    assert {(arrow.source, arrow.target) for arrow in report.arrows} == crossings
+    assert len(re.findall(r"n\d+ -> n\d+", report.dot)) == len(crossings)
+    assert len(report.to_frame()) == len(nodes) and len(model) == 4
+    if "full" in options:
+        assert len(report.boxes) == len(nodes)
+    elif "depth" not in options:
+        assert len(report.boxes) <= options.get("max_graph_nodes", 40)
+
+
+def svg_text(report):
+    return [
+        element.text for element in xml.etree.ElementTree.fromstring(report.svg).iter() if element.tag.endswith("text")
+    ]
+
+
+def test_a_student_can_follow_the_chain_rule():
+    x = torch.tensor(2.0, requires_grad=True)
+    y = x**2 + 3 * x
+    y.backward(retain_graph=True)
+    assert {"x = 2", "grad 7", "pow", "mul", "saves x", "saves 3", "add", "y = 10"} <= set(svg_text(tm.graph(y)))
+
+
+def test_names_come_out_as_typed():
+    权重 = {'a"<b>&\\n\\N': torch.ones(2, requires_grad=True)}
+    (key,) = 权重
+    assert f"权重[{key!r}]" in svg_text(tm.graph(权重[key] * 2))
+
+
+def test_saved_bytes_count_each_storage_once(no_layout):
+    x = torch.ones(100, requires_grad=True)
+    h = x.exp()
+    report = tm.graph((h * h * x).sum())
+    assert (report.saved_bytes, report.saved_leaf_bytes) == (1200, 400)
+
+
+def test_overwritten_and_freed_are_marked_and_survive_folding(no_layout):
+    x = h = torch.ones(2, requires_grad=True)
+    for step in range(50):
+        h = h.tanh()
+        if step == 20:
+            h.mul_(1)
+    report = tm.graph(h)
+    assert [node.op for node in report.nodes if node.mark == "overwritten"] == ["tanh"]
+    assert len(report.boxes) < 10 and any(box.mark == "overwritten" for box in report.boxes)
+    with pytest.raises(RuntimeError):
+        h.sum().backward()
+    healthy = x.clone().relu_().exp().sum()
+    assert not any(node.mark for node in tm.graph(healthy).nodes)
+    healthy.backward()
+    assert [node.op for node in tm.graph(healthy).nodes if node.mark == "freed"] == ["relu", "exp"]
+
+
+def test_bad_and_missing_gradients_stand_out(no_layout):
+    model = nn.ParameterDict({name: torch.zeros(2) for name in ("fine", "dead", "broken", "unused")})
+    loss = (model["fine"] + model["dead"] * 0 + model["broken"].sqrt() * 0).sum()
+    loss.backward()
+    report = tm.graph(loss)
+    marks = {node.name: node.mark for node in report.nodes if node.kind == "leaf"}
+    assert marks == {"model.fine": "", "model.dead": "zero gradient", "model.broken": "NaN gradient"}
+    assert report.unreached == ("model.unused",)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def into_a_view(x):
+    y = x.clone()
+    y[:2].mul_(2)
+    return y
+
+
+KINDS = {
+    "Square": Square.apply,
+    "split": lambda x: {"parts": x.split(2)},
+    "write into a view": into_a_view,
+    "checkpoint": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
+    "cos": lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True),
+    "compiled region": lambda x: torch.compile(lambda t: t.sin(), backend="aot_eager")(x),
+}
+
+
+@pytest.mark.parametrize("op", KINDS)
+def test_unusual_nodes_draw(op):
+    assert op in svg_text(tm.graph(KINDS[op](torch.ones(4, requires_grad=True))))
+
+
+def test_drawing_runs_no_hook_and_no_forward(no_layout):
+    calls = []
+    x = torch.ones(2, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: calls.append("unpack") or t):
+        y = x.exp()
+    y = checkpoint(lambda t: calls.append("forward") or t.sin(), y, use_reentrant=False)
+    assert "packed by a hook" in repr(tm.graph(y))
+    assert calls == ["forward"]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "reason"),
+    [
+        (torch.ones(2), "does not require grad"),
+        (torch.ones(2, requires_grad=True), "leaf"),
+        (torch.arange(2), "floating"),
+    ],
+)
+def test_no_graph_gets_a_sentence(tensor, reason):
+    assert reason in repr(tm.graph(tensor))
+
+
+def test_long_chains_and_unrolled_steps_fold():
+    w = torch.ones(2, 2, requires_grad=True)
+    h = torch.ones(2)
+    for _ in range(2500):
+        h = (w @ h).tanh()
+    assert "mv, tanh x2,500 steps" in repr(tm.graph(h))
+    assert "more than can be drawn" in repr(tm.graph(h, full=True))
+
+
+def test_past_the_time_limit_it_falls_back_to_text():
+    report = tm.graph(torch.ones(2, requires_grad=True).exp(), layout_seconds=0.0001)
+    assert not report.svg and "the layout took more than" in repr(report) and "<pre" in report._repr_html_()
+
+
+def test_a_system_dot_is_preferred(tmp_path, monkeypatch):
+    (tmp_path / "dot").write_text("#!/bin/sh\necho '<svg id=\"system\"/>'")
+    (tmp_path / "dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "system" in tm.graph(torch.ones(2, requires_grad=True).exp()).svg
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("svg", b"<svg"), ("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph")]
+)
+def test_save(shell, tmp_path, suffix, start):
+    path = tmp_path / f"my graph.{suffix}"
+    shell.run(f'%tensor_graph --direction lr --save "{path}" torch.ones(2, requires_grad=True).exp()')
+    assert path.read_bytes().startswith(start)
+
+
+def test_a_recording_adds_lines_modules_and_inputs(shell):
+    shell.run("net = nn.Sequential(nn.Linear(2, 2), nn.ReLU()); x = torch.ones(3, 2)")
+    graph = shell.report("%%tensor --graph", "h = net(x)\nloss = h.sum()").graph
+    ops = {node.op: (node.line, node.module) for node in graph.nodes}
+    assert (ops["relu"], ops["sum"]) == ((2, "net.1"), (3, ""))
+    assert [node.name for node in graph.nodes if node.kind == "input"] == ["x"]
+    assert "net.1  ReLU" in [text.replace("\xa0", " ") for text in svg_text(graph)]
+
+
+@pytest.mark.models
+def test_distilgpt2_fits_a_slide(distilgpt2):
+    model, ids = distilgpt2, torch.arange(16)[None]
+    block = model.transformer.h[0]
+    loss = model(ids, labels=ids).loss
+    report = tm.graph(loss)
+    assert "h.0-5 GPT2Block x6" in repr(report) and "inferred" in repr(report) and block is not None
+    assert len(report.boxes) <= 40 and int(re.search(r'height="(\d+)pt', report.svg)[1]) <= 1200
+    expanded = repr(tm.graph(loss, expand="h[2]"))
+    assert all(part in expanded for part in ("h.0-1 ", "attn GPT2Attention", "h.3-5 "))
+    assert "transformer GPT2Model" in repr(tm.graph(loss, depth=1))
+    focused = tm.graph(loss, focus="ln_f.weight")
+    assert [node.name for node in focused.nodes if node.kind == "leaf"] == ["model.transformer.ln_f.weight"]
+    with pytest.raises(ValueError, match=r"did you mean 'transformer\.wte'"):
+        tm.graph(loss, expand="transfomer.wte")

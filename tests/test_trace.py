@@ -1,0 +1,348 @@
+"""The line table, the hint under a traceback, and the promise that tracing changes nothing."""
+
+import copy
+import gc
+import sys
+import tracemalloc
+import warnings
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensormagic as tm
+
+
+def rows(report):
+    return {row.line: row for row in report.lines}
+
+
+def test_each_line_shows_what_it_bound_and_how(shell):
+    report = shell.report(
+        "%%tensor",
+        """
+        x = torch.arange(6).view(2, 3)
+        t = x.T
+        flat = t.reshape(-1)
+        same = flat
+        y = x * torch.ones(3)
+        y += 1
+        moved = (
+            y.to("meta")
+        )
+        """,
+    )
+    table = rows(report)
+    assert [(b.name, b.effect) for row in report.lines[1:] for b in row.tensors] == [
+        ("t", "view"),
+        ("flat", "copy"),
+        ("same", "existing"),
+        ("y", "new"),
+        ("y", "in place"),
+        ("moved", "copy"),
+    ]
+    view = table[3].tensors[0]
+    assert (view.facts.shape, view.facts.contiguous, view.aliases[0].name) == ((3, 2), False, "x")
+    assert table[4].remarks == ("reshape copied 48 B",)
+    assert table[6].remarks == ("broadcast [3] to [2, 3]", "int64 promoted to float32")
+    assert table[8].remarks == ("24 B moved from cpu to meta",)
+
+
+def test_loops_fold_and_backward_lists_leaves(shell):
+    shell.run("fc = nn.Linear(2, 1)")
+    report = shell.report(
+        "%%tensor --ops",
+        """
+        for n in range(1, 8):
+            x = torch.ones(n, 2)
+            fc(x).sum().backward()
+        if n < 0:
+            never = x
+        """,
+    )
+    table = rows(report)
+    assert (table[3].runs, table[6].runs) == (7, 0)
+    assert "shape varied: [1, 2], [2, 2], [3, 2], ..., [7, 2]" in repr(report)
+    assert set(table[4].gradients) == {"fc.weight", "fc.bias"}
+    assert [(op.name, op.module, op.count) for op in table[4].ops] == [
+        ("linear", "fc", 7),
+        ("sum", "", 7),
+        ("backward", "", 7),
+    ]
+
+
+def test_calls_unfold_with_paths_and_shapes(shell):
+    shell.run("net = nn.Sequential(nn.Linear(2, 3), nn.ReLU())\ndef score(x): return net(x).sum(1)")
+    (row,) = shell.report("%%tensor", "s = score(torch.ones(4, 2))").lines
+    assert [(call.depth, call.name, call.outputs) for call in row.calls] == [
+        (0, "score()", ("float32[4]",)),
+        (1, "net", ("float32[4, 3]",)),
+        (2, "net.0", ("float32[4, 3]",)),
+        (2, "net.1", ("float32[4, 3]",)),
+    ]
+
+
+def test_a_cause_in_another_cell_gives_the_calling_line_and_the_exact_place(shell):
+    shell.run("def spoil(h):\n    h *= 2")
+    (found, *_) = shell.report(
+        "%%tensor", "h = torch.ones(2, requires_grad=True).exp()\nspoil(h)\nh.sum().backward()"
+    ).findings
+    assert (found.line, found.location) == (3, "In[2] line 2: h *= 2")
+
+
+def test_the_api_works_in_a_function_and_survives_an_error():
+    x = torch.ones(2, 3)
+    with pytest.raises(RuntimeError), tm.trace() as report:
+        turned, line = x.T, sys._getframe().f_lineno
+        turned.view(-1)
+    assert (report.findings[0].line, report.findings[0].location.partition(":")[0]) == (line, "test_trace.py")
+    assert [row.raised for row in report.lines] == [False, True]
+
+
+@pytest.mark.parametrize("error", ["ValueError", "KeyboardInterrupt"])
+def test_nothing_is_left_behind(shell, error):
+    def state():
+        hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+        return (
+            sys.gettrace(),
+            torch._C._len_torch_function_stack(),
+            len(hooks),
+            warnings.showwarning,
+            torch.utils.swap_tensors,
+        )
+
+    before = state()
+    report = shell.report("%%tensor", f"x = torch.ones(2)\nraise {error}")
+    assert state() == before
+    assert report.error.startswith(error) and report.lines[0].tensors
+
+
+def test_run_cell_magic_and_nesting_work(shell):
+    shell.ip.run_cell_magic("tensor", "-o direct", "a = torch.ones(2)")
+    shell.run("%%time\n%%tensor -o timed\nb = torch.ones(3)")
+    shell.run("%%tensor -o outer\nget_ipython().run_cell('1')\nc = torch.ones(4)")
+    bound = [[b.name for row in shell.ns[name].lines for b in row.tensors] for name in ("direct", "timed", "outer")]
+    assert bound == [["a"], ["b"], ["c"]]
+
+
+def test_a_warning_keeps_the_users_line(shell):
+    shell.run(
+        "import warnings; warnings.simplefilter('always'); seen = []\nwarnings.showwarning = lambda *a: seen.append(a[2:4])"
+    )
+    shell.report("%%tensor", "pass\nF.mse_loss(torch.ones(2, 1), torch.ones(2))")
+    ((filename, line),) = shell.ns["seen"]
+    assert "ipython-input" in filename and line == 3
+
+
+def small_net():
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(), nn.Flatten(), nn.Linear(64, 3)
+    )
+
+
+def with_autocast(model, x):
+    with torch.autocast("cpu"):
+        return model(x).float()
+
+
+def under_inference_mode(model, x):
+    with torch.inference_mode():
+        out = model(x).add_(1)
+    return out.clone() * model[-1].bias
+
+
+def with_workers(model, x):
+    return torch.cat([model(batch) for batch in torch.utils.data.DataLoader(x, 2, shuffle=True, num_workers=1)])
+
+
+FORWARDS = {
+    "plain": lambda model, x: model(x).prod(1),
+    "autocast": with_autocast,
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "reentrant": lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
+    "inference_mode": under_inference_mode,
+    "torch.func": lambda model, x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(model(x)),
+    "torch.compile": lambda model, x: torch.compile(model, backend="aot_eager")(x),
+    "workers": with_workers,
+}
+UNWATCHED = {"torch.func": "torch.func transform", "torch.compile": "compiled region", "reentrant": "reentrant"}
+
+
+def train_step(model, forward, x):
+    optimizer = torch.optim.Adam(model.parameters())
+    loss = forward(model, x).square().mean()
+    loss.backward()
+    optimizer.step()
+    grads = [p.grad for p in model.parameters() if p.grad is not None]
+    return [loss, *grads, *model.state_dict().values(), torch.get_rng_state()]
+
+
+def assert_traced_equals_plain(model, forward, x):
+    torch.manual_seed(1)
+    plain = train_step(copy.deepcopy(model), forward, x.clone())
+    torch.manual_seed(1)
+    twin = copy.deepcopy(model)
+    with tm.trace() as report:
+        traced = train_step(twin, forward, x.clone())
+    assert all(torch.equal(a, b) and a._version == b._version for a, b in zip(plain, traced, strict=True))
+    assert [finding for finding in report.findings if finding.severity != "note"] == []
+    return report
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", FORWARDS)
+def test_traced_and_plain_runs_agree(name):
+    report = assert_traced_equals_plain(small_net(), FORWARDS[name], torch.randn(4, 1, 6, 6))
+    assert [UNWATCHED.get(name, "") in region for region in report.unwatched] == [True] * (name in UNWATCHED)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["distilgpt2", "t5_small"])
+def test_a_healthy_step_of_a_real_model_is_unchanged_and_quiet(name, request):
+    model = copy.deepcopy(request.getfixturevalue(name)).train()
+    report = assert_traced_equals_plain(
+        model, lambda model, ids: model(ids, labels=ids).loss, torch.arange(5, 13)[None]
+    )
+    assert report.op_count > 200 and not report.unwatched
+
+
+def test_a_compiled_function_is_not_compiled_again():
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin() + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    compiled(torch.ones(2))
+    with tm.trace():
+        compiled(torch.ones(2))
+    assert len(graphs) == 1
+
+
+def test_tensors_die_when_they_would_have(shell):
+    cell = """
+        import gc, weakref
+        gc.disable()
+        net, deaths = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), []
+        def helper(x):
+            probe = weakref.ref(y := x * 2)
+            del y
+            return probe()
+        for step in range(3):
+            out = net(torch.ones(2))
+            out[0] = 1
+            box = [out.clone().sum()]
+            box[0].backward(inputs=[out])
+            probes = weakref.ref(out), weakref.ref(box[0])
+            del out, box
+            deaths += [probe() for probe in probes] + [helper(torch.ones(1))]
+        gc.enable()
+    """
+    shell.report("%%tensor", cell)
+    assert shell.ns["deaths"] == [None] * 9
+
+
+def test_a_local_dies_after_the_block():
+    gc.disable()
+    try:
+        with tm.trace() as report:
+            x = torch.ones(2)
+        alive = weakref.ref(x)
+        del x
+        assert alive() is None and report.op_count == 1
+    finally:
+        gc.enable()
+
+
+def test_swapping_tensors_still_works():
+    a, b = torch.ones(2), torch.zeros(3)
+    with tm.trace():
+        torch.utils.swap_tensors(a, b)
+    assert (len(a), len(b)) == (3, 2)
+
+
+def test_a_flop_counter_does_not_see_our_checks():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with tm.trace(), Log():
+        y = x.sin().sum()
+    assert seen == ["aten.sin.default", "aten.sum.default"] and y > 0
+
+
+def test_memory_and_report_stay_bounded(monkeypatch):
+    monkeypatch.setattr("tensormagic._trace.history.MOST_OPS", 200)
+
+    def peak(steps):
+        x = torch.ones(2)
+        tracemalloc.start()
+        with tm.trace() as report:
+            for _ in range(steps):
+                x = x + 1
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used, len(repr(report).split("\n"))
+
+    peak(10)
+    (small, small_lines), (large, large_lines) = peak(500), peak(5000)
+    assert large < 1.5 * small and large_lines == small_lines
+
+
+STATEMENTS = [
+    "a = a.T", "b = a + b.sum()", "a = a.reshape(3, 3)", "b = b[:2]", "a += 1", "b = a[0]", "a = a @ a", "b[0] = 0",
+    "a = a.double()", "b = b.log()", "a = (a * w).relu()", "a.sum().backward()", "b = b.long()", "a = a.view(-1)",
+    "b = torch.cat([a, b])", "a = a / b", "b = a.detach().numpy()", "a = torch.as_tensor(b)", "b = a.max(1).values",
+    "a = a[b]", "b = b.item()", "a = F.linear(a, w)", "b = a.to_sparse()", "a = a > 0", "b = F.cross_entropy(a, b)",
+]  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_programs_end_the_same_way_and_the_table_is_true(shell):
+    @given(st.lists(st.sampled_from(STATEMENTS), min_size=1, max_size=6))
+    def check(program):
+        setup = "a, b, w = torch.eye(3), torch.ones(3), torch.ones(3, 3, requires_grad=True)"
+        shell.run(setup)
+        truth, error = [], None
+        for statement in program:
+            if error := shell.attempt(statement).error:
+                break
+            value = shell.ns[statement[0]]
+            truth.append((tuple(value.shape), str(value.dtype)) if torch.is_tensor(value) else None)
+        shell.run(setup)
+        report = shell.report("%%tensor", "\n".join(program))
+        assert type(shell.last.error) is type(error)
+        for row, expected in zip(report.lines, truth, strict=False):
+            if expected and row.source[1:4] == " = ":
+                assert (row.tensors[0].facts.shape, "torch." + row.tensors[0].facts.dtype) == expected
+        assert all(finding.line in (None, *range(2, len(truth) + 3)) for finding in report.findings)
+
+    check()
+
+
+def test_an_ordinary_failing_cell_gets_its_operands(shell):
+    shell.run(
+        "calls = []; x = torch.ones(2, 3); fc = nn.Linear(4, 1)\ndef f(batch): calls.append(1); return fc(batch['x'])"
+    )
+    text = shell.attempt("f({'x': x})").text
+    assert "batch['x']  float32[2, 3]" in text and "fc.weight   float32[1, 4]" in text and "%%tensor" in text
+    assert shell.ns["calls"] == [1]
+
+
+@pytest.mark.parametrize(
+    "cell", ["[][0]", "raise ValueError(x)", "%config TensorMagic.error_hints = False\nx @ x", "len(x) + ''"]
+)
+def test_other_errors_get_no_hint(shell, cell):
+    shell.run("x = torch.ones(2, 3)")
+    ran = shell.attempt(cell)
+    assert ran.error and not ran.text
+
+
+def test_a_missing_private_api_disables_only_its_feature(shell, monkeypatch):
+    monkeypatch.delattr(torch._C._autograd, "_get_sequence_nr")
+    assert "tracing: not available" in str(shell.attempt("%%tensor\nx = 1").error)
+    assert "float32[2]" in shell.run("torch.ones(2)").text
