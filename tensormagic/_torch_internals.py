@@ -108,6 +108,10 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def is_functional(tensor: torch.Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
@@ -214,6 +218,12 @@ def node_outputs(node: Any) -> list[tuple[tuple[int, ...] | None, torch.dtype, t
 @lru_cache(maxsize=2048)
 def saved_slot_names(node_type: type) -> tuple[str, ...]:
     return tuple(name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_exponent(node: Any) -> float | None:
+    """The 2 of `x**2`. It is a plain number, so reading it unpacks nothing."""
+    exponent = node._saved_exponent if type(node).__name__ == "PowBackward0" else None
+    return exponent if isinstance(exponent, (int, float)) else None
 
 
 def peek_saved(node: Any, slot: str) -> list[tuple[str, torch.Tensor | None]]:

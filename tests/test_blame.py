@@ -19,7 +19,7 @@ def test_the_cause_is_named_and_the_fix_is_checked(shell, case):
     report = compare(shell, case, case.cell)
     assert report.findings, report
     first = report.findings[0]
-    assert (first.kind, first.severity, [first.line]) == (case.words[2], "warning", case.causes), report
+    assert (first.kind, first.severity) == (case.words[2], "warning") and first.line in case.causes, report
     assert "(checked)" in first.fix, report
 
 

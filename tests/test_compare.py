@@ -107,7 +107,10 @@ def test_random_draws_are_shared(shell):
 
 def test_the_reference_ignores_casts_down_and_variants_honour_them(shell):
     shell.run("x = torch.rand(50, dtype=torch.float64); fc = nn.Linear(50, 2)")
-    body = "low = x.half().to(torch.float32).type(torch.FloatTensor) * torch.ones(1, dtype=torch.float32)\nout = fc(x.float())"
+    body = """
+        low = x.half().to(torch.float32).type(torch.FloatTensor) * torch.ones(1, dtype=torch.float32)
+        out = fc(x.float())
+    """
     report = shell.report("%%tensor_compare --dtypes float32", body)
     assert 1e-5 < errors(report)["low"] < 1e-3 and errors(report)["out"] < 1e-6
     assert errors(shell.report("%%tensor_compare --dtypes float32 --reference fp32", "out = fc(x)")) == {"out": 0}
@@ -203,6 +206,30 @@ def test_checked_is_said_only_when_it_was_and_no_blame_only_measures():
     assert "not run" in tm.compare(overflow, x, dtypes="half", remedy_seconds=0).findings[0].fix
     (found,) = tm.compare(overflow, x, dtypes="half", blame=False).findings
     assert (found.kind, found.line, found.fix) == ("differs", None, "")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body"),
+    [
+        ("amp-fp16", "scaler.scale(fc(x).float().square().mean() / 100).backward(); scaler.step(opt); scaler.update()"),
+        (
+            "float32",
+            "u, s, vh = torch.linalg.svd(x, full_matrices=False)\nassert torch.allclose(u * s @ vh, x, atol=1e-4)",
+        ),
+        ("float32", "values, vectors = torch.linalg.eigh(x.T @ x)"),
+        ("float32", "bits = x.float().view(torch.int32)"),
+    ],
+)
+def test_what_is_not_precision_loss_gets_no_warning(shell, dtype, body):
+    shell.run("x, fc, scaler = torch.randn(16, 8), nn.Linear(8, 3), torch.amp.GradScaler('cpu')")
+    shell.run("opt = torch.optim.SGD(fc.parameters(), lr=0.1)")
+    report = shell.report(f"%%tensor_compare --dtypes {dtype} --devices cpu", body)
+    assert report.variants[0].outputs and not report.findings, report
+
+
+def test_a_nan_in_the_reference_is_not_hidden():
+    report = tm.diff(torch.tensor([1000.0, 0]), torch.tensor([1000.0, math.nan]))
+    assert (report.differences[0].verdict, report.differences[0].missed) == ("wrong", 1) and "NaN" in repr(report)
 
 
 def test_assert_close():

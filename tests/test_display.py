@@ -92,6 +92,12 @@ def test_a_container_with_a_freed_tensor_does_not_crash(shell):
     assert "storage was freed" in shell.run("t = torch.ones(9); t.untyped_storage().resize_(0); [t]").text
 
 
+def test_nan_weights_show_even_past_the_last_row(shell):
+    shell.run("net = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30))); net[28].weight.data[0, 0] = torch.nan")
+    assert re.search(r"28.weight.*NaN", shell.run("net.state_dict()").text)
+    assert re.search(r"28.weight.*NaN", shell.run("%tensor net").text)
+
+
 def test_columns_line_up_with_chinese_names(shell):
     rows = shell.run("{'权重': torch.ones(2), 'b': torch.ones(2)}").text.split("\n")[1:3]
     assert len({width(row.partition("float32")[0]) for row in rows}) == 1
@@ -229,6 +235,7 @@ def test_every_report_is_plain_data_and_markup_stays_text(shell, cell):
         ("%tensor_graph --save a.gif x", ".svg, .png, .pdf, .dot"),
         ("%tensor_graph x --full", "goes before the expression"),
         ("%tensor -o 1st x", "variable name"),
+        ("%tensor xx", "did you mean 'x'?"),
         ("%tensor", "expression is missing"),
         ("%tensor 'text'", "holds no tensor"),
         ("%tensor_diff x", "two expressions"),

@@ -2,6 +2,8 @@
 
 import random
 import re
+import subprocess
+import sys
 import xml.etree.ElementTree
 from collections import Counter
 
@@ -75,7 +77,7 @@ def test_a_student_can_follow_the_chain_rule():
     x = torch.tensor(2.0, requires_grad=True)
     y = x**2 + 3 * x
     y.backward(retain_graph=True)
-    assert {"x = 2", "grad 7", "pow", "mul", "saves x", "saves 3", "add", "y = 10"} <= set(svg_text(tm.graph(y)))
+    assert {"x = 2", "grad 7", "pow 2", "mul 3", "saves x", "add", "y = 10"} <= set(svg_text(tm.graph(y)))
 
 
 def test_names_come_out_as_typed():
@@ -181,6 +183,40 @@ def test_long_chains_and_unrolled_steps_fold():
     assert "more than can be drawn" in repr(tm.graph(h, full=True))
 
 
+def test_a_wide_graph_folds_its_leaves(no_layout):
+    weights = [torch.ones(1, requires_grad=True) for _ in range(500)]
+    assert len(tm.graph(torch.cat(weights).sum()).boxes) <= 40
+
+
+def test_a_loop_over_modules_shows_one_step(no_layout):
+    cell, head, h, loss = nn.GRUCell(2, 2), nn.Linear(2, 1), torch.ones(1, 2), 0
+    for _ in range(50):
+        h = cell(torch.ones(1, 2), h)
+        loss = loss + head(h).square().mean()
+    for report in (tm.graph(loss), tm.graph(loss, expand="cell")):
+        assert 3 < len(report.boxes) < 40 and "more steps" in repr(report)
+
+
+def test_reentrant_checkpoints_are_not_called_unreached(no_layout):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    report = tm.graph(net[1](checkpoint(net[0], torch.ones(2, requires_grad=True), use_reentrant=True)))
+    assert not report.unreached and "not checked" in repr(report)
+
+
+@pytest.mark.parametrize("look", ["tm.graph(loss)", "tm.memory()", "with tm.trace(): loss.backward()"])
+def test_a_very_deep_graph_can_still_be_freed(look):
+    script = f"""
+import torch, tensormagic as tm
+z = x = torch.ones(1, requires_grad=True)
+for _ in range(50_000): z = z + x
+loss = z.sum()
+{look}
+del loss
+del z
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_past_the_time_limit_it_falls_back_to_text():
     report = tm.graph(torch.ones(2, requires_grad=True).exp(), layout_seconds=0.0001)
     assert not report.svg and "the layout took more than" in repr(report) and "<pre" in report._repr_html_()
@@ -220,7 +256,7 @@ def test_distilgpt2_fits_a_slide(distilgpt2):
     assert "h.0-5 GPT2Block x6" in repr(report) and "inferred" in repr(report) and block is not None
     assert len(report.boxes) <= 40 and int(re.search(r'height="(\d+)pt', report.svg)[1]) <= 1200
     expanded = repr(tm.graph(loss, expand="h[2]"))
-    assert all(part in expanded for part in ("h.0-1 ", "attn GPT2Attention", "h.3-5 "))
+    assert all(part in expanded for part in ("h.1 GPT2Block", "attn GPT2Attention", "h.3-5 ")), expanded
     assert "transformer GPT2Model" in repr(tm.graph(loss, depth=1))
     focused = tm.graph(loss, focus="ln_f.weight")
     assert [node.name for node in focused.nodes if node.kind == "leaf"] == ["model.transformer.ln_f.weight"]

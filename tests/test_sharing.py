@@ -52,7 +52,10 @@ def test_sharing_agrees_with_really_writing(first, second, as_array):
         ("arr = np.ones(4)", "torch.as_tensor(arr)", "arr"),
         ("t = torch.ones(4); arr = t.numpy()", "t", "arr"),
         ("a = torch.ones(4); left, right = a.chunk(2); del a", "left", "right (other elements)"),
-        ("x = y = torch.ones(4)", "x", "x (same tensor) and y (same tensor)"),
+        ("w = torch.ones(2, requires_grad=True); w.sum().backward()", "w.grad[:1]", "w.grad"),
+        ("class Config: table = torch.ones(2)", "Config.table[:1]", "Config.table"),
+        ("a = torch.ones(4); tail = a[2:]", "a[:2]", "a, and with tail (other elements)"),
+        ("x = y = torch.ones(4)", "x", "x and y (same tensor)"),
         ("best = torch.ones(2, 2).max(0)", "best.values[:1]", "best.values"),
         ("class Box:\n __slots__ = ['t']\nbox = Box(); box.t = torch.ones(2)", "box.t[:1]", "box.t"),
     ],
@@ -76,7 +79,7 @@ def test_equal_addresses_are_not_always_sharing(shell, setup):
 
 def test_past_results_are_not_aliases(shell):
     shell.run("x = torch.ones(4); x[1:]")
-    assert "no aliases" in shell.run("x").text
+    assert "no named alias" in shell.run("x").text
 
 
 def test_finding_names_runs_no_user_code_and_survives_cycles(shell):
@@ -140,7 +143,7 @@ def test_memory_names_every_kind_of_holder(shell):
         "row": ("variable", 400_000),
         "model.weight": ("module", 40_000),
         "model.weight.grad": ("gradient", 40_000),
-        'list(opt.state.values())[0]["momentum_buffer"]': ("optimizer", 40_000),
+        'opt.state[model.weight]["momentum_buffer"]': ("optimizer", 40_000),
         "graph of loss (saved by exp)": ("graph", 2_800),
         "graph of loss (saved by mm)": ("graph", 2_800),
         "Out[2]": ("output history", 52),

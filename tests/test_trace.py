@@ -130,9 +130,8 @@ def test_run_cell_magic_and_nesting_work(shell):
 
 
 def test_a_warning_keeps_the_users_line(shell):
-    shell.run(
-        "import warnings; warnings.simplefilter('always'); seen = []\nwarnings.showwarning = lambda *a: seen.append(a[2:4])"
-    )
+    shell.run("import warnings; warnings.simplefilter('always'); seen = []")
+    shell.run("warnings.showwarning = lambda *details: seen.append(details[2:4])")
     shell.report("%%tensor", "pass\nF.mse_loss(torch.ones(2, 1), torch.ones(2))")
     ((filename, line),) = shell.ns["seen"]
     assert "ipython-input" in filename and line == 3
@@ -208,6 +207,17 @@ def test_a_healthy_step_of_a_real_model_is_unchanged_and_quiet(name, request):
         model, lambda model, ids: model(ids, labels=ids).loss, torch.arange(5, 13)[None]
     )
     assert report.op_count > 200 and not report.unwatched
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_transformer_fast_path_is_still_taken():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        plain = encoder(x, src_key_padding_mask=padding)
+        with tm.trace() as report:
+            traced = encoder(x, src_key_padding_mask=padding)
+    assert torch.equal(plain, traced) and "TransformerEncoder" in report.unwatched[0]
 
 
 def test_a_compiled_function_is_not_compiled_again():

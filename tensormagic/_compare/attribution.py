@@ -47,9 +47,9 @@ class Source:
 class Amplifier(NamedTuple):
     place: Place
     factor: float  # inf where it turned a finite error into NaN or inf.
-    cancels: bool  # A difference of two separately rounded values.
-    operand: float = 0.0
-    result: float = 0.0
+    cancels: bool  # A difference of nearly equal values.
+    given: tuple[float, float] | None  # At the worst element: the operand that it got, and the one it should have.
+    result: float  # What that element should have been.
 
 
 @dataclass
@@ -80,6 +80,22 @@ def _uncommon_shares(operands: Sequence[_Operand], mass: float) -> Counter[Sourc
     return apart if sum(apart.values()) > mass / 2 > 0 else Counter()
 
 
+def _worst_element(
+    step: Step, operand: _Operand, error: torch.Tensor, exact: torch.Tensor
+) -> tuple[tuple[float, float] | None, float]:
+    at = int(error.argmax())
+    pair = step.real_operands[operand.position], step.exact_operands[operand.position]
+    if torch.Tag.pointwise not in step.op.tags or pair[0].is_complex():
+        return None, 0.0
+    got, wanted = (_element(value.expand(error.shape), at) for value in pair)
+    return (got, wanted), _element(exact, at)
+
+
+def _element(tensor: torch.Tensor, at: int) -> float:
+    value = tensor.reshape(-1)[at].item()
+    return abs(value) if isinstance(value, complex) else value
+
+
 class Attribution:
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
@@ -92,8 +108,9 @@ class Attribution:
 
     def record_of(self, output: object) -> Record:
         """For a Python number, the worst of the scalars that were read out."""
-        if isinstance(output, torch.Tensor) and (twin := self._shadow.twin_of(output)):
-            return self._record(twin, output)
+        if isinstance(output, torch.Tensor):
+            twin = self._shadow.twin_of(output)
+            return self._record(twin, output) if twin else Record()
         return self._escaped[1] if self._escaped[0] else self._latest
 
     def _source(self, place: Place | None, mechanism: str, dtype: torch.dtype, input_name: str = "") -> Source:
@@ -132,19 +149,13 @@ class Attribution:
             kinds.masked_fill_(error.isinf(), MECHANISMS.index("overflow"))
         sources = [self._source(place, mechanism, dtype, name) for mechanism in MECHANISMS]
         for kind in torch.bincount(kinds[error > 0]).nonzero().flatten().tolist():
-            source, own = (
-                sources[kind],
-                error * (kinds == kind) if kind != 3 else local.abs().nan_to_num(0.0) * (kinds == kind),
-            )
-            own = own.nan_to_num(0.0, 0.0)
+            source = sources[kind]
+            own = (local.abs() if source.mechanism == "overflow" else error).nan_to_num(0.0, 0.0) * (kinds == kind)
             source.runs += 1
-            at = int(own.argmax())
-            if (worst := own.reshape(-1)[at].item()) > source.worst:
-                source.worst, source.exact, source.real = (
-                    worst,
-                    abs(local.reshape(-1)[at].item()) if dtype.is_complex else local.reshape(-1)[at].item(),
-                    real.reshape(-1)[at].real.item() if dtype.is_complex else real.reshape(-1)[at].item(),
-                )
+            flushed = own * (real == 0)  # The clearest example of an underflow.
+            at = int((flushed if source.mechanism == "underflow" and flushed.any() else own).argmax())
+            if (worst := _element(own, at)) > source.worst:
+                source.worst, source.exact, source.real = worst, _element(local, at), _element(real, at)
             if source.mechanism == "overflow":
                 record.poisoner = source
                 if place and source.runs == 1:
@@ -311,15 +322,8 @@ class Attribution:
                 or factor > record.amplifier.factor
                 or (is_blown and not record.amplifier.cancels)
             ):
-                storages = {internals.memory_id(step.operands[operand.position]) for operand in operands}
-                cancels = name in ("sub", "add", "rsub", "addmm") and len(storages) > 1
-                amplifier = Amplifier(
-                    step.place,
-                    factor,
-                    cancels,
-                    step.exact_operands[main.position].abs().max().item(),
-                    exact.abs().max().item(),
-                )
+                is_sum = name in ("sub", "add", "rsub")
+                amplifier = Amplifier(step.place, factor, is_sum, *_worst_element(step, main, inherited, exact))
                 record.amplifier = (
                     record.amplifier if record.amplifier and record.amplifier.cancels and is_blown else amplifier
                 )

@@ -74,47 +74,55 @@ def cause_of(record: Record, is_poisoned: bool) -> Cause | None:
 
 def _explain(source: Source, share: float, amplifier: Amplifier | None) -> Cause:
     place = source.place
-    kind, loss, hint = _mechanism(source)
+    kind, text, hint = _mechanism(source)
     steps = [place.site.step(kind.replace("_", " "))] if place else []
-    if (
-        amplifier
-        and amplifier.cancels
-        and kind in ("rounding", "not_representable")
-        and (kind == "rounding" or not place)
-    ):
-        sizes = f"values up to {words.number(amplifier.operand)} leave at most {words.number(amplifier.result)}"
-        text = f"loses digits to cancellation {where(amplifier.place)}: in {spelled(amplifier.place)}, {sizes}, "
-        text += "so their rounding error is a large part of what remains"
-        if place and place.site.line != amplifier.place.site.line:
-            text += f" (most of it from line {place.site.line})"
-        else:
-            steps = []
-        hint = "rearrange it so that large, nearly equal values are not subtracted"
-        return Cause(
-            "cancellation", amplifier.place.site, text, hint, (*steps, amplifier.place.site.step("cancellation"))
-        )
     if share < _DIFFUSE and kind in ("rounding", "not_representable") and amplifier is None:
         largest = f"{spelled(place)} {where(place)}" if place else f"the cast of `{source.input_name}`"
         text = f"gathers rounding error from many ops; the largest part, about {share:.0%}, is from {largest}"
         return Cause("rounding", place.site if place else None, text, "", tuple(steps))
     if amplifier and amplifier.place != place and kind != "overflow":
-        effect = (
-            "turns that into NaN or inf"
-            if math.isinf(amplifier.factor)
-            else f"amplifies that about {words.number(amplifier.factor, 2)} times"
-        )
-        loss += f"; {spelled(amplifier.place)} on line {amplifier.place.site.line} {effect}"
-        step = amplifier.place.site.step("amplifies it")
-        steps += [step] * all(step.place != other.place for other in steps)
+        text += f"; {spelled(amplifier.place)} on line {amplifier.place.site.line} {_amplification(amplifier)}"
+        step = amplifier.place.site.step("cancellation" if amplifier.cancels else "amplifies it")
+        steps = [earlier for earlier in steps if earlier.place != step.place] + [step]
+        if amplifier.cancels and (kind == "rounding" or not place):
+            kind, hint = "cancellation", "rearrange it so that large, nearly equal values are not subtracted"
     site = place.site if place else amplifier.place.site if amplifier else None
-    return Cause(kind, site, loss, hint, tuple(steps))
+    return Cause(kind, site, text, hint, tuple(steps))
+
+
+def _amplification(amplifier: Amplifier) -> str:
+    times = f"amplifies the error about {words.number(amplifier.factor, 2)} times"
+    effect = "makes NaN or inf" if math.isinf(amplifier.factor) else times
+    if amplifier.given is None:
+        return effect
+    if amplifier.cancels:
+        sizes = words.number(abs(amplifier.given[1])), words.number(amplifier.result)
+        return f"cancels values near {sizes[0]} down to {sizes[1]}, which {effect}"
+    got, wanted = _told_apart(*amplifier.given)
+    return f"gets {got} for {wanted}, and {effect}"
+
+
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    digits = next((d for d in (3, 5, 7, 9) if words.number(a, d) != words.number(b, d)), 12)
+    return words.number(a, digits), words.number(b, digits)
+
+
+def suspected_overflow(place: Place, peak: float, dtype: torch.dtype) -> Cause:
+    """For when errors could not be followed to the output: the first overflow, offered as no more than a suspect."""
+    kind, text, hint = _mechanism(Source(place, "overflow", dtype, 0, exact=peak))
+    return Cause(
+        kind,
+        place.site,
+        f"{text}; that is the likely cause, but it was not followed to the output",
+        hint,
+        (place.site.step(kind),),
+    )
 
 
 def _mechanism(source: Source) -> tuple[str, str, str]:
     """The kind of finding, what happened, and a hint."""
     place, dtype = source.place, dtype_name(source.dtype)
-    digits = next((d for d in (3, 5, 7, 9) if words.number(source.exact, d) != words.number(source.real, d)), 12)
-    exact, real = words.number(source.exact, digits), words.number(source.real, digits)
+    exact, real = _told_apart(source.exact, source.real)
     if place is None:
         text = f"cannot hold the input `{source.input_name}`: {exact} becomes {real}"
         return "not_representable", text, "shift or scale that input, or keep it wider"
@@ -126,7 +134,11 @@ def _mechanism(source: Source) -> tuple[str, str, str]:
         text = f"overflows {at}: {op} reaches {words.number(source.exact, 2)}, "
         text += f"and the largest {dtype} is {words.number(limits.max, 5)}"
         again = [s.place.site.module for s in source.repeats[1:] if s.place and s.place.site.module]
-        return "overflow", text + f" (and again in {words.listing(again, 3)})" * bool(again), ""
+        return (
+            "overflow",
+            text + f" (and again in {words.listing(again, 3)})" * bool(again),
+            "lower the loss scale, if there is one" * place.backward,
+        )
     if source.mechanism == "underflow":
         smallest = (
             f"{exact}, which becomes {real} (the smallest {dtype} is {words.number(limits.tiny * limits.eps, 2)})"
@@ -137,12 +149,20 @@ def _mechanism(source: Source) -> tuple[str, str, str]:
                 f"loses gradients to underflow {at}: {op} gives {smallest}",
                 "scale the loss, as `torch.amp.GradScaler` does",
             )
-        return "underflow", f"underflows {at}: {op} gives {smallest}", "use a larger epsilon, or work with logarithms"
-    step = words.number(limits.eps * 2.0 ** math.floor(math.log2(abs(source.real) or limits.tiny)), 2)
+        return (
+            "underflow",
+            f"underflows {at}: {op} gives {smallest}",
+            "keep it away from 0, with a larger epsilon or with logarithms",
+        )
+    spacing = limits.eps * 2.0 ** math.floor(math.log2(max(min(abs(source.real), abs(source.exact)), limits.tiny)))
+    step = words.number(spacing, 2)
     if source.mechanism == "absorbed":
         often = f", {source.runs:,} times" if source.runs > 1 else ""
         text = f"absorbs a small change {at}: {op} should give {exact} but stays at {real}"
         return "absorbed_update", f"{text}, where {dtype} steps by {step}{often}", ""
     if place.name in _MAKERS:
         return "not_representable", f"cannot hold the values made {at}: in {op}, {exact} becomes {real}", ""
+    if abs(source.real - source.exact) > 100 * spacing:
+        text = f"loses accuracy inside one op {at}: {op} gives {real} for {exact}, far more than one rounding"
+        return "rounding", text, "use a better-conditioned form of that op"
     return "rounding", f"rounds {at}: {op} gives {real} for {exact}, where {dtype} steps by {step}", ""

@@ -18,7 +18,7 @@ from .._render import words
 from .._render.findings import Finding, ranked
 from .._settings import Settings
 from . import devices
-from .blame import Cause, cause_of, spelled, where
+from .blame import Cause, cause_of, spelled, suspected_overflow, where
 from .program import Program
 from .remedy import RemedySearch
 from .report import CompareReport, VariantResult
@@ -62,11 +62,17 @@ class Comparison:
         self._runner = runner = Runner(program, options.outputs, self._settings, options.silence, namespace)
         self._remedies = RemedySearch(runner, options.progress)
         options.progress(f"{self._reference.label}: the reference")
-        runner.run_reference(self._reference)
+        report.notes = runner.notes
+        try:
+            runner.run_reference(self._reference)
+        except RuntimeError as error:
+            if "double" in str(error).lower():
+                report.notes.append("if this code cannot run in float64, try `--reference float32`")
+            raise
         report.outputs = {name: words.shape(values.shape) for name, values in runner.reference.items()}
-        report.notes = runner.notes + [
-            "the code produced no tensor or float, so only time and memory were compared"
-        ] * (not runner.reference)
+        report.notes += ["the code produced no tensor or float, so only time and memory were compared"] * (
+            not runner.reference
+        )
         for i, variant in enumerate(self._variants):
             options.progress(f"{variant.label}: variant {i + 1} of {len(self._variants)}")
             result, findings = self._judge(variant)
@@ -97,7 +103,7 @@ class Comparison:
         )
         if growth and growth.unchecked:
             self.report.notes.append(
-                f"{variant.label}: {words.listing(sorted(growth.unchecked))} could not be followed in float64"
+                f"{variant.label}: {words.listing(sorted(growth.unchecked))} was not checked for blame"
             )
         if outcome.not_compared:
             self.report.notes.append(
@@ -125,6 +131,8 @@ class Comparison:
         groups: dict[object, tuple[Cause | None, list[str]]] = {}
         for name in reversed(wrong):  # The last output is usually the one that matters.
             cause = cause_of(records[name], math.isinf(wrong[name].badness)) if name in records else None
+            if not records and self._options.blame and outcome.growth and outcome.growth.first_overflow:
+                cause = suspected_overflow(*outcome.growth.first_overflow, variant.autocast or variant.dtype)
             # Error that is spread over many ops is one story, whichever op leads in each output.
             key = cause and (cause.kind, cause.kind != "rounding" and cause.site)
             groups.setdefault(key, (cause, []))[1].append(name)
@@ -150,7 +158,10 @@ class Comparison:
         fix = (
             "; or ".join(filter(None, [fix, cause.hint])) if not checked or cause.kind != "gradient_underflow" else fix
         )
-        message = f"{variant.label} {cause.text}. As a result {effect}"
+        subject, own = variant.label, cause.source.dtype if cause.source else None
+        if own and own.is_floating_point and own not in (variant.dtype, variant.autocast):
+            subject = f"in {variant.label}, {dtype_name(own)}"  # The code's own cast.
+        message = f"{subject} {cause.text}. As a result {effect}"
         return finding_at(cause.site, cause.kind, "warning", message, fix, cause.steps)
 
     def _crash_finding(self, variant: Variant, crash: Crash) -> Finding:

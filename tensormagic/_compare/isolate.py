@@ -25,7 +25,7 @@ import torch
 
 from .._capture.sites import is_plumbing
 from .._faults import BadInput
-from .._live.walk import best_names, is_module, is_tensor
+from .._live.walk import best_names, is_module, is_tensor, is_tokenizer_type
 from .copies import copy_arrays, copy_tensors, variant_target
 from .variants import Variant
 
@@ -74,10 +74,17 @@ class Snapshot(pickle.Pickler):
         for slot in self._slots:  # Grows as functions and classes turn up.
             try:
                 self.dump(slot.original)
-            except (TypeError, RuntimeError, ValueError, AttributeError, pickle.PicklingError) as error:
-                raise BadInput(
-                    f"`{slot.name}` cannot be copied for each variant ({error}); create it inside the compared code"
-                ) from None
+            except (
+                TypeError,
+                RuntimeError,
+                ValueError,
+                AttributeError,
+                NotImplementedError,
+                pickle.PicklingError,
+            ) as error:
+                reason = error.args[-1] if error.args else type(error).__name__
+                message = f"`{slot.name}` cannot be copied for each variant ({reason}); create it in the compared code"
+                raise BadInput(message) from None
         reachable = {slot.name: slot.original for slot in reversed(self._slots)}
         self.names = {key: found.name for key, found in best_names(reachable, budget).items()}
 
@@ -208,8 +215,7 @@ class _Loader(pickle.Unpickler):
 def _is_outside_handle(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return not isinstance(value.__self__, (list, dict, set, torch.Tensor))
-    is_tokenizer = any(base.__name__ == "PreTrainedTokenizerBase" for base in type(value).__mro__)
-    return is_tokenizer or str(type(value).__module__).partition(".")[0] in _SHARED_PACKAGES
+    return is_tokenizer_type(type(value)) or str(type(value).__module__).partition(".")[0] in _SHARED_PACKAGES
 
 
 def _holds_state(value: Any) -> bool:

@@ -33,6 +33,8 @@ class Difference:
     new_inf: int = 0
     flushed: int = 0
     argmax_agreement: float | None = None
+    missed: int = 0  # NaN or inf in the reference, where this is finite.
+    is_discrete: bool = False
     problem: str = ""  # Why the two could not be compared.
 
     @property
@@ -41,15 +43,18 @@ class Difference:
 
     @property
     def badness(self) -> float:
-        return math.inf if self.new_nan or self.new_inf or self.problem else self.relative_error or 0.0
+        return math.inf if self.new_nan or self.new_inf or self.missed or self.problem else self.relative_error or 0.0
 
     @property
     def summary(self) -> str:
         """Completes "`out` ..."."""
         poison = [f"{amount:,} new {kind}" for amount, kind in ((self.new_nan, "NaN"), (self.new_inf, "inf")) if amount]
+        poison += [f"{self.missed:,} finite where the reference has NaN or inf"] * bool(self.missed)
         if self.problem or poison:
             return self.problem or f"has {words.listing(poison)}"
         error = self.relative_error or 0.0
+        if self.is_discrete or math.isinf(error):
+            return f"differs in {words.percent(error)} of its elements" if self.is_discrete else "should be 0"
         return f"is {words.percent(error)} off" if error < 10 else f"is off by a factor of {words.number(error, 2)}"
 
     def headline(self) -> Inline:
@@ -70,7 +75,7 @@ class Difference:
         counts = ((self.new_nan, "NaN"), (self.new_inf, "inf"), (self.flushed, "flushed to 0"))
         place = f" at {words.shape(self.worst_index)}" if self.worst_index and self.max_error else ""
         details = {
-            "largest error": words.number(self.max_error, 2) + place,
+            "largest error": words.number(self.max_error, 2) + place if self.max_error or not self.is_wrong else "",
             "correct digits": "" if self.digits is None else f"{self.digits:.1f}",
             "new": ", ".join(f"{amount:,} {kind}" for amount, kind in counts if amount),
             "argmax agrees": "" if self.argmax_agreement is None else f"{self.argmax_agreement:.1%}",
@@ -88,19 +93,21 @@ def measure(
     inexact = [t.dtype for t in (value, reference) if t.is_floating_point() or t.is_complex()]
     epsilon = max([epsilon, *(torch.finfo(dtype).eps for dtype in inexact)])
     error = scale = largest = reach = 0.0
-    worst = new_nan = new_inf = flushed = differing = 0
+    worst = new_nan = new_inf = missed = flushed = differing = masks = 0
     flat_value, flat_reference = value.reshape(-1), reference.reshape(-1)
     for start in range(0, value.numel(), _CHUNK):
         x, ref = (widened(flat[start : start + _CHUNK]) for flat in (flat_value, flat_reference))
         distance = gap(x, ref) if inexact else torch.where(x != ref, gap(x, ref).clamp_(min=1), 0)
         peak, top = ref.abs().max().item() if inexact else 0.0, distance.max().item()
         if inexact and not (math.isfinite(top) and peak < 1e30):
-            distance, ref = _without_masks(x, ref, distance, value.dtype, reference.dtype)
+            masked = _masks(x, ref, value.dtype, reference.dtype)
+            masks += int((masked & (x != ref)).sum())
+            distance, ref = distance.masked_fill(masked, 0), ref.masked_fill(masked, 0)
             lost = distance.isinf()
             nan = int((lost & x.isnan()).sum())
             new_nan, new_inf = new_nan + nan, new_inf + int((lost & x.isinf()).sum())
-            # Finite where the reference is not: wholly wrong there, but nothing new to count.
-            distance = torch.where(lost, torch.where(x.isfinite(), x.abs().clamp(min=1), 0), distance)
+            missed += int((lost & x.isfinite()).sum())
+            distance = distance.masked_fill(lost, 0)
             ref = ref.nan_to_num(0.0, 0.0, 0.0)
             peak, top = ref.abs().max().item(), distance.max().item()
         if top > largest:
@@ -113,18 +120,17 @@ def measure(
     relative = (
         (error / scale if scale else math.inf if error else 0.0) if inexact else differing / max(1, value.numel())
     )
-    if new_nan or new_inf:
+    poisoned = new_nan or new_inf or missed
+    if poisoned:
         verdict = "wrong"
     elif not largest:
-        verdict = "identical"
+        verdict = "ok" if masks else "identical"
     elif inexact and reach <= 1e-10 and reach * 1e3 < largest <= min(tolerance, 1e3 * epsilon):
         verdict = "near zero"
     else:
         verdict = "wrong" if relative > tolerance else "ok" if relative <= 32 * epsilon else "lossy"
     digits = (
-        max(0.0, -math.log10(relative))
-        if inexact and relative and not (new_nan or new_inf) and verdict != "near zero"
-        else None
+        max(0.0, -math.log10(relative)) if inexact and relative and not poisoned and verdict != "near zero" else None
     )
     index = tuple(map(int, numpy.unravel_index(worst, value.shape))) if value.numel() else None
     return Difference(
@@ -138,18 +144,17 @@ def measure(
         new_inf,
         flushed,
         _argmax_agreement(name, value, reference),
+        missed,
+        not inexact,
     )
 
 
-def _without_masks(
-    x: torch.Tensor, ref: torch.Tensor, distance: torch.Tensor, dtype: torch.dtype, reference_dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _masks(x: torch.Tensor, ref: torch.Tensor, dtype: torch.dtype, reference_dtype: torch.dtype) -> torch.Tensor:
     """`finfo(dtype).min` is another number in each dtype, but the same mask."""
-    if not (dtype.is_floating_point and reference_dtype.is_floating_point):
-        return distance, ref
+    if not (dtype.is_floating_point and reference_dtype.is_floating_point) or dtype == reference_dtype:
+        return torch.zeros_like(x, dtype=torch.bool)
     extreme = (x.abs() >= torch.finfo(dtype).max / 2) & (ref.abs() >= torch.finfo(reference_dtype).max / 2)
-    masked = extreme & (x.sign() == ref.sign()) & ref.isfinite()
-    return distance.masked_fill(masked, 0), ref.masked_fill(masked, 0)
+    return extreme & (x.sign() == ref.sign())
 
 
 def _argmax_agreement(name: str, value: torch.Tensor, reference: torch.Tensor) -> float | None:

@@ -101,7 +101,7 @@ def _follow_device(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
         and name in _FACTORIES
         and device.type != "cpu"
         and not any(map(is_tensor, args))
-        and not _from_torch_machinery()
+        and not _called_from("torch.optim", "torch.utils")
     ):
         if kwargs.get("generator") is not None:
             return (lambda *a, **k: func(*a, **k).to(device)), args, kwargs
@@ -109,12 +109,26 @@ def _follow_device(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
     return func, args, kwargs
 
 
-def _from_torch_machinery() -> bool:
-    """Optimizers and samplers make small CPU tensors for their own bookkeeping."""
+def _called_from(*packages: str) -> bool:
+    """Optimizers, samplers and gradient scalers keep small tensors of their own, which must be left as they are."""
     frame: Any = sys._getframe()
     while frame.f_globals.get("__name__", "").startswith("tensormagic"):
         frame = frame.f_back
-    return bool(frame.f_globals.get("__name__", "").startswith(("torch.optim", "torch.utils")))
+    return bool(frame.f_globals.get("__name__", "").startswith(packages))
+
+
+def _with_agreed_signs(name: str, result: Any) -> Any:
+    """Singular vectors and eigenvectors have no true sign. Choose the same one in every variant."""
+    vectors = result[name == "linalg_eigh"]
+    if vectors.is_complex() or not vectors.numel():
+        return result
+    probe = torch.arange(1, vectors.shape[-2] + 1, device=vectors.device).log1p().to(vectors.dtype)
+    signs = torch.where((probe @ vectors.detach()) < 0, -1, 1).unsqueeze(-2)
+    if name == "linalg_eigh":
+        return type(result)((result[0], vectors * signs))
+    rank, right = result[1].shape[-1], result[2] if name == "svd" else result[2].mT
+    right = right * torch.nn.functional.pad(signs[..., :rank], (0, right.shape[-1] - rank), value=1)
+    return type(result)((vectors * signs, result[1], right if name == "svd" else right.mT))
 
 
 def _keep_precision(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], floor: torch.dtype) -> Any:
@@ -124,6 +138,8 @@ def _keep_precision(func: Any, name: str, args: Sequence[Any], kwargs: dict[str,
         func, args = (torch.Tensor.to, (args[0], legacy)) if legacy else (func, args)
     if _is_narrower(_NAMED_CASTS.get(name), floor):
         return torch.Tensor.to, (args[0], floor), {}
+    if name == "view" and args[0].dtype is torch.float64 and args[1:] == (torch.int32,):
+        return func, (args[0].float(), torch.int32), kwargs  # Code that reads bits means float32's.
     if name in _NEVER_WIDENED:
         return func, args, kwargs
 
@@ -149,7 +165,7 @@ def redirected(
     ):
         exact = torch.as_tensor(args[0].reshape(-1)[:0].copy())  # NumPy data follows the variant, as inputs do.
         kwargs = {**kwargs, "dtype": variant.dtype_for(exact.dtype)}
-    if floor is not None:
+    if floor is not None and not _called_from("torch.amp"):
         func, args, kwargs = _keep_precision(func, name, args, kwargs, floor)
     if variant.autocast and (name in ops.BACKWARDS or floor is variant.wider):
         with torch.autocast(variant.device.type, enabled=False):
@@ -207,6 +223,8 @@ class VariantRecorder(Recorder):
             self.failed = name, site, [float(a) for a in given if type(a) in (int, float) and abs(a) < 1e308]
             self.on_failure([a for a in given if is_tensor(a)])
             raise
+        if name in ("svd", "linalg_svd", "linalg_eigh"):
+            return _with_agreed_signs(name, result)
         if name in ops.CONSTRUCTORS and args and not is_tensor(args[-1]):
             self.on_constant(result, args[-1])
         return result

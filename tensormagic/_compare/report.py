@@ -70,7 +70,10 @@ class CompareReport(Report):
 
     def _document(self) -> Sequence[Block]:
         if not self.variants:
-            return [line(dim(f"nothing was compared: the reference, {self.reference}, did not finish"))]
+            return [
+                line(dim(f"nothing was compared: the reference, {self.reference}, did not finish")),
+                *map(line, self.notes),
+            ]
         columns = "s" + "l" * len(self.variants)
         header: list[Inline] = [dim(f"error against {self.reference}"), *(variant.label for variant in self.variants)]
         names = self._names_worth_showing()
@@ -94,10 +97,11 @@ class CompareReport(Report):
     def _names_worth_showing(self) -> list[str]:
         worst: dict[str, float] = {}
         for difference in (d for variant in self.variants for d in variant.outputs):
-            worst[difference.name] = max(
-                worst.get(difference.name, 0), difference.badness if difference.is_wrong else 0
-            )
-        order = sorted(self.outputs, key=lambda name: (name.count(".") + name.count("[") > 1, -worst.get(name, 0)))
+            worst[difference.name] = max(worst.get(difference.name, 0), difference.badness)
+        order = sorted(
+            self.outputs,
+            key=lambda name: (not worst.get(name), name.count(".") + name.count("[") > 2, -worst.get(name, 0)),
+        )
         kept = set(order[: max(1, self.max_rows // 3)])
         return [name for name in self.outputs if name in kept]
 

@@ -156,7 +156,10 @@ class Runner:
                 try:
                     with TimedMode(variant):
                         kept = self.program.run(arguments)
-                except Exception:  # With its own random numbers, this run can fail where the watched one did not.
+                except Exception as error:  # With its own random draws, it can fail where the watched run did not.
+                    self.notes.append(
+                        f"{variant.label}: not timed, because that run raised {words.clip(repr(error), 120)}"
+                    )
                     return None
                 devices.synchronize(variant.device)
                 times.append(time.perf_counter() - started)
@@ -201,7 +204,7 @@ class Runner:
     def _shadow(self, recorder: VariantRecorder, variant: Variant, pairs: Any, outcome: Outcome) -> Shadow | None:
         outcome.not_followed = internals.missing_for("blame") or ""
         if not is_plain(torch.empty(1, device=variant.device)):
-            outcome.not_followed = f"{variant.device.type} tensors have no storage to follow in float64"
+            outcome.not_followed = f"no line can be blamed on {variant.device.type}, whose tensors have no storage"
         if outcome.not_followed:
             return None
         shadow = Shadow(recorder, self.settings.blame_seconds)
@@ -236,7 +239,7 @@ class Runner:
             outcome.differences[name] = difference = measure(
                 name, value, reference, self.settings.tolerance, variant.epsilon
             )
-            if attribution and difference.is_wrong:
+            if attribution and difference.is_wrong and not difference.problem:
                 outcome.records[name] = attribution.record_of(outputs.get(name))
 
     def _crash(self, error: Exception, recorder: VariantRecorder, operands: list[Record]) -> Crash:

@@ -186,7 +186,7 @@ class Shadow:
     def _prepare(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
         operands = tensors_of([*args, *kwargs.values()])
         if time.monotonic() > self._deadline:
-            self.stopped = "following this run in float64 took longer than blame_seconds"
+            self.stopped = "the search for a cause stopped at the time limit; raise TensorMagic.blame_seconds"
         if self.stopped or torch.Tag.inplace_view in op.tags or (place := self._place()) is None:
             return None
         if not all(is_plain(t) and not t.is_quantized for t in operands):

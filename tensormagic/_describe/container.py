@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .. import _torch_internals as internals
 from .._live.aliases import AliasIndex
+from .._live.storage import is_plain
 from .._live.walk import Found
 from .._render import words
 from .._render.document import Block, Fold, Inline, Table, Verbatim, dim, line, spaced, strong
 from .._render.report import DISPLAY_ONLY, Report
 from .._settings import Settings
 from . import phrases
+from .poison import poison_left_in
 from .tensor import TensorDescription, describe_tensor
+
+_MOST_TROUBLED, _MOST_SCANNED = 5, 200_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +36,10 @@ class ContainerDescription(Report):
         return [record for tensor in self.tensors for record in tensor._records()]
 
     def _document(self) -> Sequence[Block]:
-        shown = self.tensors[: self.max_rows]
+        troubled = [
+            t for t in self.tensors[self.max_rows :] if t.stats and (t.stats.nan or t.stats.posinf or t.stats.neginf)
+        ]
+        shown = [*self.tensors[: self.max_rows], *troubled[:_MOST_TROUBLED]]
         total = words.count(self.count, "tensor") + ("" if self.complete else " or more")
         blocks: list[Block] = [line([strong(self.type), f" with {total}"]), Table("slll", list(map(_row, shown)))]
         if self.count > len(shown):
@@ -58,13 +66,26 @@ def describe_container(
     printed: str = "",
 ) -> ContainerDescription:
     tensors = []
-    for member in members[:most]:
-        description = describe_tensor(member.value, index, settings, name=member.name)
+    for member in [*members[:most], *_poisoned(members[most:])]:
+        description = describe_tensor(member.value, index, settings, name=member.name, in_container=True)
         # The variable that holds this container is not news.
         inside = {s.found.name for s in index.sharers(member.value) if _same_place(s.found, member)}
         tensors.append(replace(description, aliases=tuple(a for a in description.aliases if a.name not in inside)))
     kind = type(container).__name__
     return ContainerDescription(kind, len(members), complete, tuple(tensors), printed, settings.max_rows)
+
+
+def _poisoned(members: Sequence[Found]) -> list[Found]:
+    """Past the last row, still show the first few that hold NaN or inf."""
+    found: list[Found] = []
+    budget = _MOST_SCANNED
+    with internals.unobserved():
+        for member in members[:1_000]:
+            budget -= member.value.numel() if is_plain(member.value) else 0
+            if budget < 0 or len(found) == _MOST_TROUBLED:
+                break
+            found += [member] * bool(poison_left_in(member.value))
+    return found
 
 
 def _same_place(a: Found, b: Found) -> bool:

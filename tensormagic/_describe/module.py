@@ -17,6 +17,7 @@ from .._render.document import Block, Inline, Span, Table, dim, line, more_rows,
 from .._render.report import DISPLAY_ONLY, Report
 from .._settings import Settings
 from .facts import facts_of
+from .poison import poison_left_in
 from .stats import stats_of
 from .values import values_of
 
@@ -32,6 +33,7 @@ class Member:
     trainable: bool
     tied_to: str | None
     grad_norm: float | None
+    trouble: str  # "NaN" or "inf", if it holds one.
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,11 +52,13 @@ class ModuleDescription(Report):
 
     def _document(self) -> Sequence[Block]:
         totals = (words.count(self.parameters, "parameter"), f"{self.trainable:,} trainable", words.size(self.bytes))
+        if any("?" in member.shape for member in self.members):
+            totals = (*totals[:2], "not counting lazy parameters")
         if not self.members:
             return [line(strong(self.type), "no parameters or buffers")]
         any_grad = any(member.grad_norm is not None for member in self.members)
         # A long table keeps the rows that have something to say.
-        urgent = sorted(self.members, key=lambda m: not (m.tied_to or (any_grad and _grad_trouble(m))))
+        urgent = sorted(self.members, key=lambda m: not (m.trouble or m.tied_to or (any_grad and _grad_trouble(m))))
         kept = {member.name for member in urgent[: self.max_rows]}
         rows = [_row(member, any_grad) for member in self.members if member.name in kept]
         header = ("name", "tensor", "device", "bytes", "", "grad norm" * any_grad)
@@ -70,6 +74,8 @@ def _row(member: Member, any_grad: bool) -> list[Inline]:
     role: Inline = dim("trainable") if member.trainable else "frozen" if member.kind == "parameter" else dim("buffer")
     if member.tied_to:
         role = [role, f", tied to {member.tied_to}"]
+    if member.trouble:
+        role = [role, "  ", Span(f"has {member.trouble}", "error")]
     gradient = norm_phrase(member.grad_norm) if any_grad and member.trainable else ""
     signature = strong(member.dtype + words.shape(member.shape))
     return [member.name, signature, member.device, words.size(member.bytes), role, gradient]
@@ -119,6 +125,7 @@ def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescri
                     facts.requires_grad,
                     tied_to,
                     grad_norm(tensor),
+                    poison_left_in(tensor),
                 )
             )
             if not tied_to:

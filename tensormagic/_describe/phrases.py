@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .._live.aliases import MOST_SHARERS
+from .._live.aliases import MOST_SHARERS, Search
 from .._live.storage import Relation
 from .._render import words
 from .._render.document import Inline, Span, dim, strong
@@ -36,13 +36,17 @@ def grad_phrase(facts: Facts) -> Inline:
     return "leaf, requires_grad" if facts.requires_grad else dim("no grad_fn")
 
 
-def sharing_phrase(aliases: Sequence[Alias], complete: bool = True, most: int = 4) -> Inline:
+def sharing_phrase(aliases: Sequence[Alias], search: Search = "complete", most: int = 4) -> Inline:
     if not aliases:
-        return dim("no aliases" if complete else "no alias found (search cut short)")
-    remarks = {"overlaps": "", "same tensor": " (same tensor)", "may overlap": " (may overlap)"}
-    names = [words.clip(a.name, 70) + remarks.get(a.relation, " (other elements)") for a in aliases]
-    beyond = " at least" * (len(aliases) >= MOST_SHARERS) or " (search cut short)" * (not complete)
-    return ["shares storage with ", strong(words.listing(names, most)), beyond]
+        return dim(
+            {"alone": "no aliases", "complete": "no named alias"}.get(search, "no alias found (search cut short)")
+        )
+    phrase: list[Inline] = []
+    for relation in ("same tensor", "overlaps", "may overlap", "other elements"):
+        if names := [words.clip(alias.name, 70) for alias in aliases if alias.relation == relation]:
+            remark = f" ({relation})" if relation != "overlaps" else ""
+            phrase += [", and with " if phrase else "shares storage with ", strong(words.listing(names, most)), remark]
+    return [*phrase, " (search cut short)" * (search == "cut short" or len(aliases) >= MOST_SHARERS)]
 
 
 def fact_phrases(facts: Facts, sharing: Inline = "") -> list[Inline]:

@@ -157,4 +157,5 @@ def storage_map(views: Sequence[tuple[str, Region]]) -> Picture | None:
     caption = "storage map" + (f", {per_cell:,} elements to a cell" if per_cell > 1 else "")
     caption += "" if exact else " (some views are too tangled to map)"
     as_text = "\n".join("".join("#" if c else "." for c in covered) + f"  {name}" for name, covered in lanes)
-    return Picture(charts.strips(lanes, elements - 1), caption, as_text)
+    says_something = len(lanes) > 1 or not all(lanes[0][1])
+    return Picture(charts.strips(lanes, elements - 1), caption, as_text * says_something)

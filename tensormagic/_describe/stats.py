@@ -123,7 +123,8 @@ def _from_numbers(numbers: list[float]) -> _Part:
     scale = _power_of_two(max(-low, high))
     scaled = [v / scale for v in finite]
     mean = math.fsum(scaled) / max(1, len(finite))
-    squares = math.fsum([(v - mean) ** 2 for v in scaled])
+    offsets = [v - mean for v in scaled]  # The mean itself is rounded, and their sum says by how much.
+    squares = max(0.0, math.fsum([d * d for d in offsets]) - math.fsum(offsets) ** 2 / max(1, len(finite)))
     return _Part(len(finite), low, high, mean, squares, finite.count(0), scale, 0, *trouble)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from .._live.aliases import AliasIndex, Sharer
+from .._live.aliases import AliasIndex, Search, Sharer
 from .._live.autograd import grad_fn_of, grad_of, last_steps
 from .._live.storage import is_plain, region_of
 from .._render import words
@@ -31,7 +31,7 @@ class TensorDescription(Report, Facts):
 
     name: str | None
     aliases: tuple[Alias, ...]
-    aliases_complete: bool
+    alias_search: Search
     stats: Stats | None
     stats_note: str
     grad_stats: Stats | None
@@ -47,7 +47,7 @@ class TensorDescription(Report, Facts):
         return [record | (public_fields(self.stats) if self.stats else {})]
 
     def fact_phrases(self) -> list[Inline]:
-        return phrases.fact_phrases(self, phrases.sharing_phrase(self.aliases, self.aliases_complete))
+        return phrases.fact_phrases(self, phrases.sharing_phrase(self.aliases, self.alias_search))
 
     def value_phrases(self) -> list[Inline]:
         return [
@@ -71,11 +71,9 @@ class TensorDescription(Report, Facts):
             blocks.append(line(*gradient))
         if len(self.last_steps) > 1:
             blocks.append(line(dim("made by " + " <- ".join(self.last_steps))))
-        if self.printed:
-            blocks.append(Verbatim(self.printed))
-        if self.pictures:
-            blocks.append(Fold("pictures", [Gallery(self.pictures)], open=self.full))
-        return blocks
+        values: list[Block] = [Verbatim(self.printed)] if self.printed else []
+        pictures: list[Block] = [Fold("pictures", [Gallery(self.pictures)], open=self.full)] if self.pictures else []
+        return [*blocks, *pictures, *values] if self.full else [*blocks, *values, *pictures]
 
 
 def describe_tensor(
@@ -87,25 +85,26 @@ def describe_tensor(
     printed: str = "",
     pictures: bool = False,
     full: bool = False,
+    in_container: bool = False,
 ) -> TensorDescription:
     with internals.unobserved():
         facts = facts_of(tensor)
+        sharers, search = index.sharers(tensor), index.search_outcome(tensor)  # Before we make views of our own.
         values = values_of(tensor)
         stats, note = _stats_within_limit(values, settings)
         grad = grad_of(tensor) if facts.requires_grad else None
-        sharers = index.sharers(tensor)
         own_names = [sharer.found.name for sharer in sharers[:2] if sharer.relation == "same tensor"]
         if name is None and len(own_names) == 1:
             name = own_names[0]
         named = [(sharer.found.name, sharer) for sharer in sharers]
         others = [(alias, sharer) for alias, sharer in named if alias != name]
-        if len(own_names) == 1:  # However it was spelled, one name for a tensor is not sharing.
+        if len(own_names) == 1 and not in_container:  # However it was spelled, one name for a tensor is not sharing.
             others = [(alias, sharer) for alias, sharer in others if sharer.relation != "same tensor"]
         return TensorDescription(
             **vars(facts),
             name=name,
             aliases=tuple(Alias(alias, sharer.relation) for alias, sharer in others),
-            aliases_complete=index.saw_everything(tensor),
+            alias_search=search,
             stats=stats,
             stats_note=note,
             grad_stats=None if grad is None else _stats_within_limit(values_of(grad), settings)[0],

@@ -15,6 +15,7 @@ from .facts import dtype_name
 # Kinds that must be converted whole before they can be read are converted only up to this size.
 _MOST_CONVERTED = 1 << 26
 _MOST_PRINTED = 50_000
+_MOST_COPIED_TO_PRINT = 1 << 22
 _UNREADABLE_DTYPES = ("bits", "float4", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8)))
 
 
@@ -88,8 +89,8 @@ def _converted(tensor: torch.Tensor) -> Values:
         stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
         scope = "of magnitudes" if tensor.is_complex() else ""
         return Values([stored], math.prod(tensor.shape) - stored.numel(), scope, in_shape=False)
-    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine and tensor.numel() > _MOST_CONVERTED:
-        return Values([tensor.detach()])  # Dequantized a chunk at a time.
+    if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine and tensor.numel() > _MOST_COPIED_TO_PRINT:
+        return Values([tensor.detach()], scope="dequantized")  # A chunk at a time.
     if tensor.numel() > _MOST_CONVERTED and not tensor.is_quantized:
         return Values(unreadable="it would have to be copied whole; describe a slice of it")
     if tensor.is_quantized:
@@ -98,6 +99,8 @@ def _converted(tensor: torch.Tensor) -> Values:
         return Values([tensor.detach().to_dense()])
     if type(tensor).__module__.startswith("torch.distributed"):
         return Values(unreadable="reading it could start a collective")
+    if internals.is_functional(tensor) and tensor.is_cpu:
+        return Values(unreadable="it belongs to a functionalization pass")
     if not internals.has_own_dispatch(tensor):  # A device with no storages, such as lazy.
         return Values([tensor.detach().cpu()])
     # A wrapper subclass: ask it once for a plain copy, as its repr would.
@@ -112,6 +115,8 @@ def why_not_printed(tensor: torch.Tensor) -> str:
         return problem
     if not is_plain(tensor):
         return ""
+    if (tensor.is_quantized or tensor.is_conj() or tensor.is_neg()) and tensor.numel() > _MOST_COPIED_TO_PRINT:
+        return "torch would copy all of it to do so; use print()"
     threshold, edge = internals.print_limits()
     if tensor.numel() > threshold and math.prod(min(size, 2 * edge) for size in tensor.shape) > _MOST_PRINTED:
         return f"even abbreviated, {tensor.dim()} dimensions are too many to print"

@@ -67,6 +67,13 @@ def graph_report(
         modules = module_paths(variables, settings.max_search_objects)
         graph = walk(roots, names, recorder)
         owners, unreached = _parameters(graph, modules, names)
+    notes = [
+        internals.missing_for("saved tensors"),
+        options.focus and f"only the paths to {options.focus} are drawn and counted",
+    ]
+    if unreached and any(node.op == "checkpoint" for node in graph.nodes):
+        notes.append("not checked: which parameters backward reaches inside reentrant checkpoints")
+        unreached = ()
     if recorder is None:
         infer_modules(graph, owners, modules)
     title = ", ".join(graph.nodes[root].name or "" for root in graph.roots[:3]).strip(", ")
@@ -79,11 +86,7 @@ def graph_report(
         saved_bytes=graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
         saved_leaf_bytes=graph.saved_leaf_bytes,
         unreached=unreached,
-        notes=tuple(
-            filter(
-                None, [internals.missing_for("saved tensors"), options.focus and f"only the paths to {options.focus}"]
-            )
-        ),
+        notes=tuple(filter(None, notes)),
         title=title,
     )
     return _drawn(report, graph, types, settings, options, recorded=recorder is not None)
@@ -100,8 +103,8 @@ def _drawn(
     folder = Folder(graph, types)
     failure = ""
     for groups, most in _attempts(graph, folder, settings.max_graph_nodes, options):
-        if len(groups) > _MOST_DRAWN:
-            failure = f"{len(groups):,} nodes are more than can be drawn ({_MOST_DRAWN:,})"
+        if (asked := len(groups) if most else len(graph.nodes)) > _MOST_DRAWN:
+            failure = f"{asked:,} nodes are more than can be drawn ({_MOST_DRAWN:,})"
             continue
         boxes, arrows = build_view(graph, folder, groups, most)
         folded = len(boxes) < len(graph.nodes)
@@ -120,11 +123,13 @@ def _drawn(
     return replace(drawn, notes=(*report.notes, *notes[-1:] * folded, f"there is no picture, because {failure}"))
 
 
-def _attempts(graph: Graph, folder: Folder, most: int, options: GraphOptions) -> Iterator[tuple[list[Group], int]]:
+def _attempts(
+    graph: Graph, folder: Folder, most: int, options: GraphOptions
+) -> Iterator[tuple[list[Group], int | None]]:
     """What was asked for, and then the default fold if that differs."""
     is_small = len(graph.nodes) <= most
     if options.full or (is_small and options.depth is None):
-        yield folder.every_op(), most
+        yield folder.every_op(), None
         if is_small:
             return
     elif options.depth is not None or options.expand:
@@ -169,7 +174,7 @@ def _focused(graph: Graph, name: str) -> Graph:
         node.id for node in named if f".{_dotted(name)}." in f".{_dotted(node.name or '')}."
     }
     if not kept:
-        raise BadInput(unknown("leaf", name, [str(node.name) for node in named]))
+        raise BadInput(unknown("leaf", name, [str(node.name) for node in named if node.kind == "leaf"]))
     for op in graph.nodes[: graph.op_count]:
         if not kept.isdisjoint(op.inputs):
             kept.add(op.id)

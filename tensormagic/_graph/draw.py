@@ -115,7 +115,9 @@ def to_tree(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> str:
     while stack and len(lines) < _MOST_TREE_LINES:
         at, lead, indent, shape = stack.pop()
         box = boxes[at]
-        headline = "  ".join(filter(None, [box.name, f"{box.title} {box.subtitle}".strip(), shape]))
+        owner = short_path(box.module) + "." if box.subtitle and "." in box.module else ""
+        title = owner * (not box.title.startswith(owner)) + f"{box.title} {box.subtitle}".strip()
+        headline = "  ".join(filter(None, [box.name, title, shape]))
         if at in seen:
             lines.append(f"{lead}{headline}  (see above)")
             continue
@@ -127,4 +129,5 @@ def to_tree(boxes: Sequence[Box], arrows: Sequence[Arrow]) -> str:
             main = below.pop()
             stack.append((main.source, indent + "^ ", indent, main.label))
         stack += [(arrow.source, indent + "|-- ", indent + "|   ", arrow.label) for arrow in reversed(below)]
-    return "\n".join(lines + ["... more; to_frame() lists every node"] * bool(stack))
+    legend = ["(^ is the main operand of the op above it; |-- are the others)"] * any("^ " in line for line in lines)
+    return "\n".join(lines + legend + ["... more; to_frame() lists every node"] * bool(stack))

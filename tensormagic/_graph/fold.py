@@ -30,6 +30,7 @@ class Group:
     path: str  # The module that it is, or that it lies in.
     parts: Sequence[Group] = ()  # What a repeat is made of.
     times: int = 1
+    sealed: bool = False  # The later steps of a loop whose first step is shown.
 
 
 class Folder:
@@ -43,6 +44,12 @@ class Folder:
     def fold(self, most: int, depth: int | None, expand: Sequence[str]) -> list[Group]:
         room = max(1, min(_MOST_RANKS, most // 2))
         view = self._inside(Group("module", 0, len(self._ops), ""))
+        if len(view) <= 2:  # One box would say nothing about a loop over modules.
+            view = [
+                part
+                for group in view
+                for part in (_first_step_apart(group) if _is_loop_over_modules(group) else [group])
+            ]
         if depth is None:
             view = self._open_while_room(self._squeeze(view, room), room)
         while (opened := [part for group in view for part in self._as_asked(group, depth, expand)]) != view:
@@ -77,11 +84,11 @@ class Folder:
                 shallow or any((path + ".").startswith(part.path + ".") for path in expand)
             )
 
-        if group.kind == "repeat" and any(map(wanted, group.parts)):
+        if group.kind == "repeat" and not group.sealed and any(map(wanted, group.parts)):
+            if _is_loop_over_modules(group):
+                return _first_step_apart(group)
             period = len(group.parts) // group.times
             turns = [group.parts[i : i + period] for i in range(0, len(group.parts), period)]
-            if len({part.path for part in group.parts}) <= period:  # Unrolled steps: show the first.
-                return [*turns[0], *self._with_repeats(group.parts[period:])]
             runs = groupby(turns, lambda turn: any(map(wanted, turn)))
             flat = [(is_open, [part for turn in run for part in turn]) for is_open, run in runs]
             return [part for is_open, parts in flat for part in (parts if is_open else self._with_repeats(parts))]
@@ -177,17 +184,31 @@ class Folder:
             kinds = ", ".join(
                 dict.fromkeys(self._types.get(p.path, "") if p.kind == "module" else self._token(p) for p in unit)
             )
-            if len(set(paths)) == len(paths) > 1:
-                last = re.search(r"[0-9]*$", paths[-1])
-                return f"{short_path(paths[0])}-{last[0] if last else ''}", f"{words.clip(kinds, 44)} x{group.times}"
-            called = ", ".join(dict.fromkeys(map(short_path, paths)))
-            return words.clip(
-                called or kinds, 44
-            ), f"{words.clip(kinds, 30) + ' ' if called else ''}x{group.times:,} steps"
+            distinct = list(dict.fromkeys(paths))
+            if len(distinct) > 1 and not _is_loop_over_modules(group):
+                last, calls = re.split(r"\D", distinct[-1])[-1], len(paths) // len(distinct)
+                again = f", called {calls} times" * (calls > 1)
+                return f"{short_path(paths[0])}-{last}", f"{words.clip(kinds, 44)} x{group.times // calls}{again}"
+            steps = f"x{group.times:,} {'more ' * group.sealed}steps"
+            return words.clip(", ".join(map(short_path, distinct)) or kinds, 44), steps
         ops = self._ops[group.start : group.end]
         held = dict.fromkeys(short_path(op.module) for op in ops if op.module != group.path)
         names = list(held or dict.fromkeys(op.op for op in ops))
         return words.clip(", ".join(names if len(names) <= 4 else [*names[:2], "...", names[-1]]), 50), ""
+
+
+def _is_loop_over_modules(group: Group) -> bool:
+    """Whether each turn of a repeat calls the same modules, as an unrolled RNN does."""
+    paths = [part.path for part in group.parts if part.kind == "module"]
+    return bool(paths) and len(set(paths)) <= len(paths) // group.times
+
+
+def _first_step_apart(loop: Group) -> list[Group]:
+    period = len(loop.parts) // loop.times
+    rest = loop.parts[period:]
+    runs = [(kind, list(run)) for kind, run in groupby(loop.parts[:period], lambda part: part.kind)]
+    first = [part for kind, run in runs for part in ([_joined(run, run[0].path)] if kind == "op" else run)]
+    return [*first, Group("repeat", rest[0].start, loop.end, loop.path, rest, loop.times - 1, sealed=True)]
 
 
 def _joined(parts: Sequence[Group], path: str) -> Group:

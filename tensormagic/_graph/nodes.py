@@ -22,6 +22,7 @@ from .._render import words
 # From harmless to fatal. A folded node carries its worst member's.
 MARKS = ("", "freed", "zero gradient", "no gradient", "inf gradient", "NaN gradient", "overwritten")
 
+OVERWRITTEN = " (overwritten)"
 _OPERAND_SLOTS = {"self", "other", "mat1", "mat2", "vec", "batch1", "batch2", "tensors"}
 
 
@@ -48,9 +49,16 @@ class Node:
     saved: tuple[str, ...] = ()
     saved_bytes: int = 0
     mark: str = ""
+    constant: float | None = None  # The 2 of `x**2`, or the 3 of `3 * x` while it is still saved.
     value: float | None = None
     grad: float | None = None
     grad_norm: float | None = None
+
+    @property
+    def overwritten(self) -> str:
+        """Such as "h that exp saved"."""
+        name = next(name for name in self.saved if name.endswith(OVERWRITTEN)).removesuffix(OVERWRITTEN)
+        return f"{f'the {name}' if name in ('input', 'result') else name} that {self.op} saved"
 
 
 @dataclass
@@ -66,7 +74,7 @@ class Graph:
 
 def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder: Recorder | None) -> Graph:
     """Call inside `unobserved()`."""
-    live = list(nodes_behind(grad_fn_of(root) for root in roots.values()))
+    live = nodes_behind(map(grad_fn_of, roots.values()))
     parents = {node: [edge for edge in node.next_functions if edge[0] is not None] for node in live}
     ops = _in_running_order([node for node in live if leaf_of(node) is None], parents)
     leaves = [node for node in reversed(live) if leaf_of(node) is not None]
@@ -98,7 +106,7 @@ def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder
             _name(graph.nodes[at], found.name, tensor)
     for name, root in roots.items():
         if (at := ids.get(grad_fn_of(root))) is not None:
-            _name(graph.nodes[at], name or graph.nodes[at].name, root)
+            _name(graph.nodes[at], (name[:1] not in "[" and name) or graph.nodes[at].name or name, root)
             graph.roots.append(at)
     _read_gradients(graph, [node.variable for node in leaves])
     if recorder is not None:
@@ -126,9 +134,19 @@ def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor], names:
     of_leaves = set(map(internals.memory_id, leaves))
     counted = set()
     for node, record in zip(ops, graph.nodes, strict=False):
+        record.constant = internals.saved_exponent(node)
         for saved in saved_by(node):
             memory = 0 if saved.tensor is None else internals.memory_id(saved.tensor)
-            record.saved += (_saved_name(saved, names.get(memory)),)
+            if (
+                saved.slot == "other"
+                and saved.tensor is not None
+                and not saved.tensor.dim()
+                and len(record.inputs) == 1
+                and memory not in names
+            ):
+                record.constant = _scalar(saved.tensor)
+            else:
+                record.saved += (_saved_name(saved, names.get(memory)),)
             if saved.state in MARKS:
                 record.mark = max(record.mark, saved.state, key=MARKS.index)
             if saved.tensor is not None and memory not in counted:
@@ -141,14 +159,8 @@ def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor], names:
 
 
 def _saved_name(saved: Saved, variable: str | None) -> str:
-    if saved.slot == "result" and not variable:
-        return "result"
-    if saved.slot == "other" and saved.tensor is not None and not variable and not saved.tensor.dim():
-        return words.number(_scalar(saved.tensor), 4)  # The 3 of `3 * x`.
-    name = variable or (
-        "input" if saved.slot in _OPERAND_SLOTS else "extras" if saved.slot.startswith("result") else saved.slot
-    )
-    return f"{name} (packed by a hook)" if saved.state == "packed" else name
+    role = "input" if saved.slot in _OPERAND_SLOTS else "extras" if saved.slot[:-1] == "result" else saved.slot
+    return (variable or role) + {"packed": " (packed by a hook)", "overwritten": OVERWRITTEN}.get(saved.state, "")
 
 
 def _scalar(tensor: torch.Tensor | None) -> float | None:
@@ -167,9 +179,13 @@ def _read_gradients(graph: Graph, leaves: list[torch.Tensor]) -> None:
     for record, leaf in zip(records, leaves, strict=True):
         _name(record, record.name, leaf)
         record.grad_norm = grad_norm(leaf)
+    # Until backward has been through this graph, a missing or zero gradient is nothing to remark on.
+    waiting = any(op.saved for op in graph.nodes) and not any(op.mark == "freed" for op in graph.nodes)
     if any(record.grad_norm is not None for record in records):
         for record, leaf in zip(records, leaves, strict=True):
             norm = record.grad_norm
+            if waiting and not norm:
+                continue
             if norm is None:
                 record.mark = "no gradient" if leaf.grad is None else ""
             elif not norm or not math.isfinite(norm):

@@ -86,12 +86,8 @@ class GraphReport(Report):
 
     def _troubles(self) -> list[Line]:
         lines = []
-        if stale := [
-            node.op + (f" (`{node.name}`)" if node.name else "") for node in self.nodes if node.mark == "overwritten"
-        ]:
-            lines.append(
-                line(Span("error", "error"), f"backward will fail: what {words.listing(stale)} saved was overwritten")
-            )
+        if stale := [node.overwritten for node in self.nodes if node.mark == "overwritten"]:
+            lines.append(line(Span("error", "error"), f"backward will fail: {words.listing(stale)} was overwritten"))
         for mark in ("NaN gradient", "inf gradient", "no gradient", "zero gradient"):
             if names := [node.name or "an unnamed leaf" for node in self.nodes if node.mark == mark]:
                 lines.append(line(Span(mark, "warning" if mark[0] in "nz" else "error"), words.listing(names)))

@@ -36,7 +36,10 @@ class Arrow:
     label: str
 
 
-def build_view(graph: Graph, folder: Folder, groups: Sequence[Group], most: int) -> tuple[list[Box], list[Arrow]]:
+def build_view(
+    graph: Graph, folder: Folder, groups: Sequence[Group], most: int | None
+) -> tuple[list[Box], list[Arrow]]:
+    """With no `most`, every leaf gets its own box."""
     nodes = graph.nodes
     members = [list(range(group.start, group.end)) for group in groups]
     box_of = [box for box, ids in enumerate(members) for _ in ids] + [-1] * (len(nodes) - graph.op_count)
@@ -51,8 +54,7 @@ def build_view(graph: Graph, folder: Folder, groups: Sequence[Group], most: int)
         for i, boxes in users.items()
         if len(boxes) > 1 or not nodes[i].module or groups[next(iter(boxes))].kind == "op"
     ]
-    is_unfolded = len(groups) == graph.op_count
-    spare = len(free) if is_unfolded else max(0, min(most - len(groups), 6 + sum(g.kind == "op" for g in groups)))
+    spare = len(free) if most is None else max(0, min(most - len(groups), 6 + sum(g.kind == "op" for g in groups)))
     apart = set(sorted(free, key=lambda i: (nodes[i].kind == "input", not nodes[i].name))[:spare])
     for i, boxes_using in users.items():
         if i in apart:
@@ -98,6 +100,7 @@ def _single(box: int, node: Node, module: str, is_root: bool) -> Box:
             else f"saves {words.clip(', '.join(dict.fromkeys(node.saved)), 40)}{size}"
         )
     title = node.op if node.kind == "op" else "" if node.name else node.kind
+    title += f" {words.number(node.constant, 4)}" * (node.constant is not None)
     return Box(
         box, node.kind, name, title, "", tuple(details), node.mark, _mark_text(node, False), module, (node.id,), is_root
     )
@@ -111,6 +114,7 @@ def _folded(box: int, held: Sequence[Node], group: Group, folder: Folder, roots:
         subtitle += f" x{calls:,} steps"
     facts = [words.count(len(ops), "op")]
     if leaves:
+        facts += [words.count(len(leaves), "leaf", "leaves")] * (group.kind == "op")
         facts.append(f"{_short_count(sum(math.prod(leaf.shapes[0] or ()) for leaf in leaves))} params")
     if saved := sum(op.saved_bytes for op in ops):
         facts.append(f"saves {words.size(saved)}")
@@ -121,9 +125,9 @@ def _folded(box: int, held: Sequence[Node], group: Group, folder: Folder, roots:
     lines = {op.line for op in ops if op.line}
     facts += [f"line {words.clip(words.ranges(lines), 16)}"] * bool(lines) + ["freed"] * (worst.mark == "freed")
     result = next((op for op in reversed(ops) if op.id in roots), ops[-1])
-    name = words.clip(result.name or "", 40) + (
-        f" = {words.number(result.value, 4)}" if result.value is not None else ""
-    )
+    names = [op.name for op in ops if op.name and op is not result and op.name.isidentifier()][-2:]
+    name = words.clip(", ".join([*names, *filter(None, [result.name])]), 40)
+    name += f" = {words.number(result.value, 4)}" if result.value is not None and result.name else ""
     inside = group.path.rpartition(".")[0] if group.kind == "module" else group.path
     ids = tuple(node.id for node in held)
     return Box(
@@ -143,7 +147,7 @@ def _folded(box: int, held: Sequence[Node], group: Group, folder: Folder, roots:
 
 def _mark_text(node: Node, folded: bool) -> str:
     if node.mark == "overwritten":
-        return f"what {node.op} saved was overwritten"
+        return f"{node.overwritten} was overwritten"
     if node.mark in ("", "freed"):
         return ""
     return node.mark + (f": {words.clip(node.name or 'a leaf', 48)}" if folded else "")

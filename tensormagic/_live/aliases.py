@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from .. import _torch_internals as internals
+from .autograd import grad_of
 from .storage import Buffer, Region, Relation, buffer_of, parts_of, region_of, relation
 from .walk import Found, Walk, is_module, is_tensor
+
+# "alone" means that nothing else at all, named or not, uses the storage.
+Search: TypeAlias = Literal["alone", "complete", "cut short"]
+MOST_SHARERS = 200
 
 
 class Sharer(NamedTuple):
@@ -25,6 +30,9 @@ class AliasIndex:
         walk = Walk(variables, budget)
         self._found = [found for found in walk if not is_module(found.value)]
         self._walk_complete = walk.complete
+        with internals.without_torch_function():
+            grads = [(grad_of(f.value), f) for f in self._found if is_tensor(f.value) and f.value.requires_grad]
+        self._found += [Found(grad, owner, ("attribute", "grad")) for grad, owner in grads if grad is not None]
         self._buffers: list[tuple[Buffer, Found, Any]] | None = None
 
     def sharers(self, tensor: Any) -> list[Sharer]:
@@ -47,9 +55,11 @@ class AliasIndex:
                             break
         return sharers + sorted(others.values(), key=lambda sharer: sharer.relation != "overlaps")
 
-    def saw_everything(self, tensor: torch.Tensor) -> bool:
+    def search_outcome(self, tensor: torch.Tensor) -> Search:
         with internals.without_torch_function():
-            return self._walk_complete or _certainly_alone(tensor)
+            if _certainly_alone(tensor):
+                return "alone"
+        return "complete" if self._walk_complete else "cut short"
 
     def _all_buffers(self) -> list[tuple[Buffer, Found, Any]]:
         if self._buffers is None:
@@ -61,9 +71,6 @@ class AliasIndex:
                 elif is_tensor(value):
                     self._buffers += [(b, found, part) for part in parts_of(value) if (b := buffer_of(part))]
         return self._buffers
-
-
-MOST_SHARERS = 200
 
 
 def _certainly_alone(tensor: Any) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch_internals as internals
+from .deep_graphs import STRETCH, make_safe_to_free
 
 _PLAIN_NAMES = {
     "CopySlices": "write into a view",
@@ -48,17 +49,19 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
-def nodes_behind(roots: Iterable[Any]) -> Iterator[Any]:
-    """Each node once, without recursion."""
-    stack = list(dict.fromkeys(root for root in roots if root is not None))
-    seen = set(stack)
+def nodes_behind(roots: Iterable[Any], known: Container[Any] = ()) -> list[Any]:
+    """Each node once, without recursion, stopping at `known` ones."""
+    stack = list(dict.fromkeys(root for root in roots if root is not None and root not in known))
+    seen, nodes = set(stack), []
     while stack:
-        node = stack.pop()
-        yield node
+        nodes.append(node := stack.pop())
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
+            if parent is not None and parent not in seen and parent not in known:
                 seen.add(parent)
                 stack.append(parent)
+    if len(nodes) > STRETCH:
+        make_safe_to_free(nodes)
+    return nodes
 
 
 def saved_by(node: Any) -> list[Saved]:

@@ -8,12 +8,13 @@ import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 
 from .. import _torch_internals as internals
-from .autograd import grad_fn_of, grad_of, leaf_of, op_name, saved_by
+from .autograd import grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
 from .scope import RESULT_NAME, frame_locals, user_variables
 from .storage import Buffer, buffer_of, parts_of
 from .walk import Found, Walk, is_array, is_module, is_tensor
@@ -45,6 +46,7 @@ class Census:
         self._storages: dict[int, HeldStorage] = {}
         self._counted: dict[int, torch.Tensor] = {}
         self._nodes: set[Any] = set()
+        self._saved: set[tuple[int, int]] = set()
         self._arrays: list[Buffer] = []
         self._budget = budget
         self.complete = True
@@ -66,8 +68,9 @@ class Census:
         if kind is None:
             self._arrays += filter(None, (buffer_of(found.value) for found in everything if is_array(found.value)))
         self.complete &= walk.complete
+        by_id = {id(found.value): found for found in reversed(tensors)}
         for found in tensors:
-            self._add(found.value, Holder(found.name, kind or _kind_of(found)))
+            self._add(found.value, Holder(_name(found, by_id), kind or _kind_of(found)))
             if (grad := grad_of(found.value)) is not None:
                 self._add(grad, Holder(f"{found.name}.grad", kind or "gradient"))
         # Newest first, so that a graph is credited to the loss and not to each step on the way.
@@ -76,18 +79,14 @@ class Census:
             self._visit_graph(node, found.name, kind or "graph")
 
     def _visit_graph(self, root: Any, name: str, kind: str) -> None:
-        stack = [root]
-        while stack:
-            node = stack.pop()
-            if node is None or node in self._nodes:
-                continue
+        for node in nodes_behind([root], self._nodes):
             self._nodes.add(node)
             if (leaf := leaf_of(node)) is not None and id(leaf) not in self._counted:
                 self._add(leaf, Holder(f"graph of {name} (a leaf)", kind))
             for saved in saved_by(node):
-                if saved.tensor is not None:
+                if saved.tensor is not None and (id(root), internals.memory_id(saved.tensor)) not in self._saved:
+                    self._saved.add((id(root), internals.memory_id(saved.tensor)))
                     self._add(saved.tensor, Holder(f"graph of {name} (saved by {op_name(node)})", kind))
-            stack.extend(parent for parent, _ in node.next_functions)
 
     def _add(self, tensor: torch.Tensor, holder: Holder | None) -> None:
         is_new = id(tensor) not in self._counted
@@ -111,6 +110,16 @@ class Census:
 
 def _is_named(storages: Mapping[int, HeldStorage], buffer: Buffer) -> bool:
     return buffer.identity in storages and storages[buffer.identity].holders[0].kind != "unnamed"
+
+
+def _name(found: Found, by_id: Mapping[int, Found]) -> str:
+    """An optimizer's state is keyed by parameter: `opt.state[model.weight]["exp_avg"]`."""
+    for step in found.lineage():
+        if step.step[0] == "value" and step.parent:
+            key = next(islice(dict.keys(step.parent.value), step.step[1], None))
+            if id(key) in by_id:
+                return found.name.replace(step.name, f"{step.parent.name}[{by_id[id(key)].name}]")
+    return found.name
 
 
 def _kind_of(found: Found) -> str:

@@ -52,6 +52,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.device.type in _REAL_MEMORY)
         and not (tensor.is_nested or internals.has_own_dispatch(tensor) or internals.is_transform_wrapper(tensor))
+        and not internals.is_functional(tensor)
     )
 
 

@@ -129,10 +129,11 @@ class Walk:
                 readers[id(kind)] = self._reader_for(kind)
             if (read := readers[id(kind)]) is None:
                 continue
+            floor = max(0, budget - self._budget // 2 - 1)  # One huge container must not starve the rest.
             for step, child in read(value):
                 if type(child) in _ATOMS:
                     continue
-                if budget <= 0:
+                if budget <= floor:
                     self.complete = False
                     break
                 budget -= 1
@@ -146,8 +147,12 @@ class Walk:
         for base in (list, tuple, deque):
             if issubclass(kind, base):
                 return lambda value: self._sequence_children(value, base)
+        if kind is type and self._open_objects:
+            return _class_children
+        if issubclass(kind, torch.optim.Optimizer):  # Its parameters have better names elsewhere.
+            return lambda optimizer: [(("attribute", "state"), attributes(optimizer).get("state"))]
         package = str(type.__dict__["__module__"].__get__(kind)).partition(".")[0]
-        if issubclass(kind, _OPAQUE) or package in _FOREIGN:
+        if issubclass(kind, _OPAQUE) or package in _FOREIGN or is_tokenizer_type(kind):
             return None
         return _object_children if self._open_objects or is_record_type(kind) else None
 
@@ -187,6 +192,11 @@ def _field_names(kind: type) -> tuple[str, ...]:
     return fields if type(fields) is tuple else ()
 
 
+def is_tokenizer_type(kind: type) -> bool:
+    """A Hugging Face tokenizer holds a whole vocabulary, and no tensor."""
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
+
+
 def is_record_type(kind: type) -> bool:
     """Whether instances are plain holders of data: dataclasses, namespaces and UserDicts."""
     return (
@@ -201,6 +211,11 @@ def _object_children(value: object) -> Children:
     if type(members.get("data")) is dict and any(base.__name__ == "UserDict" for base in type(value).__mro__):
         return [(("key", key), child) for key, child in members["data"].items() if type(key) in (str, int)]
     return [(("attribute", name), child) for name, child in members.items() if type(name) is str]
+
+
+def _class_children(kind: type) -> Children:
+    members = vars(kind).items() if vars(kind).get("__module__") == "__main__" else ()
+    return [(("attribute", name), child) for name, child in members if not name.startswith("__")]
 
 
 def _module_children(module: torch.nn.Module) -> Children:

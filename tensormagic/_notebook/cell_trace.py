@@ -36,7 +36,6 @@ class CellTracer:
         self.explained: int | None = None  # The id of the last error that a report covered.
 
     def rewrite(self, lines: list[str]) -> list[str]:
-        # With no body yet, a terminal must go on asking for more.
         if not lines or not (match := _HEADER.match(lines[0])) or not "".join(lines[1:]).strip():
             return lines
         line = f"{START} {match[1] or ''}".strip()
@@ -45,6 +44,9 @@ class CellTracer:
         while len(self._bodies) > 8:
             self._bodies.popitem(last=False)
         return [f"get_ipython().run_line_magic('tensor', {line!r})\n", *lines[1:]]
+
+    # Keeps it out of the check for complete input, so that a terminal reads on to a blank line as for any cell magic.
+    rewrite.has_side_effects = True  # type: ignore[attr-defined]
 
     def start(self, line: str, frame: FrameType) -> None:
         from .._api import new_trace

@@ -14,6 +14,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 from IPython.display import display
 
 from .._faults import BadInput, fault_notice
+from .._settings import unknown
 from .cell_trace import START, CellTracer
 from .config import LiveSettings
 from .options import Options
@@ -154,7 +155,7 @@ class TensorMagics(Magics):
         value, settings = self._evaluate(options.expression, local_ns), self._settings()
         with self._reporting("draw this graph"):
             report = graph_report(
-                roots_of(value, options.expression, settings), self._scope(local_ns), settings, chosen
+                roots_of(value, self._base_name(options.expression), settings), self._scope(local_ns), settings, chosen
             )
             self._deliver(report, options)
             if target:
@@ -207,7 +208,7 @@ class TensorMagics(Magics):
             finally:
                 if options.output:
                     namespace[options.output] = comparison.report
-                if comparison.report.variants:
+                if comparison.report.variants or comparison.report.notes:
                     progress.show(comparison.report)
 
     @no_var_expand
@@ -246,8 +247,18 @@ class TensorMagics(Magics):
         except SyntaxError as error:
             raise UsageError(f"`{expression}` is not a Python expression: {error.msg}") from None
 
+    def _base_name(self, expression: str) -> str:
+        """In a literal such as `a, b`, the members go by their own names."""
+        return "" if isinstance(self._parse(expression).body, (ast.Tuple, ast.List, ast.Dict)) else expression
+
     def _evaluate(self, expression: str, local_ns: dict[str, Any]) -> Any:
-        return eval(compile(self._parse(expression), "<expression>", "eval", dont_inherit=True), self._scope(local_ns))
+        code = compile(self._parse(expression), "<expression>", "eval", dont_inherit=True)
+        try:
+            return eval(code, self._scope(local_ns))
+        except NameError as error:
+            if error.name not in code.co_names:
+                raise
+            raise UsageError(unknown("name", error.name, [n for n in self._scope(local_ns) if n[:1] != "_"])) from None
 
     def _deliver(self, report: Any, options: Options) -> None:
         if options.output:

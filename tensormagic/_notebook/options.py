@@ -37,7 +37,7 @@ class Options:
                 raise UsageError(f"{option} takes no value")
             self._given.setdefault(option, []).append(value)
             rest = rest.strip()
-        self.expression = rest
+        self.expression = re.sub(r"""\s+#[^'"]*$""", "", rest)
         if expression and not rest:
             raise UsageError(f"an expression is missing, as in `{expression}`")
         if rest and not expression and not rest.startswith("#"):

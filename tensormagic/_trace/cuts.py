@@ -65,7 +65,7 @@ def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
     """What happened, and the fix."""
     op, source = cut.op, f"`{run.name(cut.source)}`"
     result = run.first_target(op.site.line)
-    where = f"`{op.site.expression}` on {op.site.words}" + (f", which gives `{result}`," if result else "")
+    where = f"`{op.site.expression}` on {op.site.words}" + (f", while computing `{result}`," if result else "")
     if not op.grad_enabled and op.name not in _EXPLICIT:
         if result == cut.source.name:
             return (
@@ -76,8 +76,10 @@ def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
             f"{where} ran with grad off, so it has no link to {source}",
             "move it out of the `no_grad` or `inference_mode` block",
         )
+    if "requires_grad" in op.name:
+        return f"{op.site.words} freezes {source}", "leave `requires_grad` on for whatever should learn"
     if op.name in _EXPLICIT:
-        return f"{where} detaches {source}", "drop the detach, or keep the attached tensor for the loss"
+        return f"{where} detaches {source}", "if it should learn from this loss, drop the detach"
     if op.name in ops.CONSTRUCTORS:
         return (
             f"{where} copies the values of {source} without their graph",

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
+import torch
+
 from .. import _torch_internals as internals
 from .._capture.recorder import hide_our_frames
 from .._capture.sites import is_plumbing
@@ -15,7 +17,11 @@ from .._capture.source import Cell
 from .statements import Statement, statements_by_line
 
 # Keeps tracing on without giving torch.compile a Python frame of ours to compile.
-_IDLE_TRACER = functools.partial(sys.audit, "tensormagic.compiled_region")
+_IDLE_TRACER = functools.partial(sys.audit, "tensormagic.idle")
+
+
+_FUSED = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
+_FUSED_FORWARDS = [kind.forward.__code__ for kind in _FUSED]
 
 
 class Listener(Protocol):
@@ -25,7 +31,19 @@ class Listener(Protocol):
     def statement_ended(self, statement: Statement, completed: bool) -> None: ...
     def call_started(self, frame: FrameType) -> bool: ...
     def call_ended(self, result: Any) -> None: ...
-    def compiled_region(self, entering: bool) -> None: ...
+    def step_aside(self, region: str) -> None: ...
+    def step_back(self) -> None: ...
+
+
+def _region_to_leave_alone(frame: FrameType) -> str | None:
+    """Under a function mode, torch would recompile the first of these, and take another path through the second."""
+    if internals.is_compiled_entry(frame.f_code):
+        return "compiled region"
+    if frame.f_code in _FUSED_FORWARDS and not (module := frame.f_locals["self"]).training:
+        with internals.without_torch_function():
+            if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())):
+                return f"inside {type(module).__name__}, which may use a fused kernel for inference"
+    return None
 
 
 class LineTracer:
@@ -73,24 +91,22 @@ class LineTracer:
             return None
         if kind == "cell" and self._is_root(frame):
             return self._on_cell_event
-        frame.f_trace_lines = False
-        if kind == "compiler":
-            if not internals.is_compiled_entry(code):
-                return None
-            self._listener.compiled_region(True)
+        if kind == "torch" and (region := _region_to_leave_alone(frame)):
+            self._listener.step_aside(region)
             sys.settrace(_IDLE_TRACER)
-            return self._on_compiled_event
+            frame.f_trace_lines = False
+            return self._on_region_event
         if self._listener.wants_calls and self._listener.call_started(frame):
+            frame.f_trace_lines = False
             return self._on_call_event
-        frame.f_trace_lines = True
         return None
 
     def _kind_of(self, filename: str) -> str:
         if filename == self._cell.filename:
             return "cell"
-        if filename.endswith("eval_frame.py") and is_plumbing(filename):
-            return "compiler"
-        return "code" if filename == internals.MODULE_CALL_CODE.co_filename or not is_plumbing(filename) else ""
+        if not is_plumbing(filename) or filename == internals.MODULE_CALL_CODE.co_filename:
+            return "code"
+        return "torch" if filename.endswith(("eval_frame.py", "transformer.py", "activation.py")) else ""
 
     def _on_cell_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not self._active:
@@ -114,8 +130,8 @@ class LineTracer:
             self._listener.call_ended(arg)
         return self._on_call_event
 
-    def _on_compiled_event(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _on_region_event(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "return" and self._active:
             sys.settrace(self.on_call)
-            self._listener.compiled_region(False)
-        return self._on_compiled_event
+            self._listener.step_back()
+        return self._on_region_event

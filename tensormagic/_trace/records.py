@@ -73,6 +73,15 @@ class Op:
         return self.args[position] if 0 <= position < len(self.args) else default
 
 
+class Needs(NamedTuple):
+    """What a module checks about its input."""
+
+    ranks: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    features: int | None = None
+    states: tuple[tuple[int, ...], ...] = ()
+
+
 @dataclass
 class Failure:
     """An op that raised, with what was read from its operands at that moment."""
@@ -85,6 +94,7 @@ class Failure:
     ranges: dict[Value, tuple[float, float]] = field(default_factory=dict)
     leaves: dict[Value, Value] = field(default_factory=dict)  # The leaf that an operand is, or is a view of.
     inference: set[Value] = field(default_factory=set)
+    needs: Needs | None = None  # Set when a module refused its input, and no op failed.
     holders: tuple[str, ...] | None = None  # The largest, if it ran out of memory.
 
 

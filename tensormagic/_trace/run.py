@@ -37,7 +37,7 @@ class LiveCall:
         """For a backward call, every node of the graph."""
         if self._nodes is None:
             roots = tensors_among(self.args[:1]) or self.tensors[:1]
-            self._nodes = list(nodes_behind(map(grad_fn_of, roots)))
+            self._nodes = nodes_behind(map(grad_fn_of, roots))
         return self._nodes
 
     def leaves(self) -> list[torch.Tensor]:

@@ -22,6 +22,7 @@ from .._render import words
 from .._render.findings import Finding, ranked
 from .._render.report import Report
 from .._settings import Settings
+from .failures import read_refusal
 from .history import History
 from .lines import LineTracer
 from .report import TraceReport
@@ -118,6 +119,7 @@ class TraceSession:
         ):
             run.failure = None
         if error is not None:
+            run.failure = run.failure or self._watcher.guarded(read_refusal, error, run)
             cell = run.locator.cell
             steps = traceback.walk_tb(error.__traceback__)
             lines = [
@@ -197,13 +199,12 @@ class TraceSession:
     def call_ended(self, result: Any) -> None:
         self._watcher.guarded(self._run.table.call_ended, result)
 
-    def compiled_region(self, entering: bool) -> None:
-        """Step aside, so that torch.compile neither recompiles nor takes another path."""
-        if entering:
-            self._watcher.pause()
-            self._run.skip("compiled region", self._run.line)
-        else:
-            self._watcher.resume()
+    def step_aside(self, region: str) -> None:
+        self._watcher.pause()
+        self._run.skip(region, self._run.line)
+
+    def step_back(self) -> None:
+        self._watcher.resume()
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

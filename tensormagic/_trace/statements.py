@@ -80,5 +80,7 @@ def _read(statement: Statement, parts: list[ast.AST], text: str) -> None:
             statement.mutated.append((source_of(text, part.target), part.target))
         elif isinstance(part, ast.Expr) and isinstance(call := part.value, ast.Call):
             written = [keyword.value for keyword in call.keywords if keyword.arg == "out"]
+            while isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Call):
+                call = call.func.value  # `t` in `t.sub_(1).div_(2)`
             written += [call.func.value] if isinstance(call.func, ast.Attribute) else []
             statement.mutated += [(source_of(text, target), target) for target in written]

@@ -139,7 +139,9 @@ class TableBuilder:
         if members:
             self._history.learn_names({name: value}, self._budget)
         if is_module(value):
-            row.remarks[name] = f"{name}: {type(value).__name__} with {words.count(len(members), 'tensor')}"
+            row.remarks[name] = (
+                f"{name}: {type(value).__name__} with {words.count(len({id(m.value) for m in members}), 'tensor')}"
+            )
         elif not isinstance(value, torch.optim.Optimizer):
             for member in members[:4]:
                 self._bind(row, member.name, member.value, namespace, index)
@@ -271,6 +273,10 @@ def _remarks(op: Op) -> dict[str, str]:
         promoted = {dtype_name(m.dtype) for m in metas if m.dtype not in (result.dtype, torch.bool) and m.shape}
         if promoted and result.dtype != torch.bool and op.effect != "write":
             remarks["promoted"] = f"{words.listing(sorted(promoted))} promoted to {dtype_name(result.dtype)}"
+    elif op.name in ("cat", "stack") and (
+        narrow := {dtype_name(v.meta.dtype) for v in op.inputs if v.meta.dtype != result.dtype}
+    ):
+        remarks["promoted"] = f"{words.listing(sorted(narrow))} promoted to {dtype_name(result.dtype)}"
     elif op.name in ops.ELEMENTWISE_PAIRS and result.dtype not in (first.dtype, torch.bool) and op.name != "where":
         remarks["promoted"] = f"{dtype_name(first.dtype)} promoted to {dtype_name(result.dtype)}"
     return remarks

@@ -7,7 +7,18 @@ from collections.abc import Callable
 from ..._render.findings import Finding
 from ..records import Failure
 from ..run import Check, Run
-from . import backward_root, conversions, devices, dtypes, in_place, indices, other_errors, shapes, strides
+from . import (
+    backward_root,
+    conversions,
+    devices,
+    dtypes,
+    in_place,
+    indices,
+    module_checks,
+    other_errors,
+    shapes,
+    strides,
+)
 from .aliased_writes import AliasedWrites
 from .broadcast import AccidentalBroadcast
 from .float64 import SilentFloat64
@@ -21,6 +32,7 @@ from .stale_gradients import StaleGradients
 # The first rule that recognises a failure explains it.
 ERROR_RULES: tuple[Callable[[Failure, Run], Finding | None], ...] = (
     other_errors.out_of_memory,
+    module_checks.refused_input,
     backward_root.not_differentiable,
     backward_root.not_scalar,
     in_place.on_a_leaf,

@@ -48,6 +48,7 @@ class AliasedWrites(Check):
         self._writes: dict[int, _Write] = {}  # By line.
         self._searched: tuple[Statement | None, int] | None = None
         self._searches = 0
+        self._lost: dict[Site, Value] = {}
         self._arrays: list[tuple[str, Any, Any]] = []
 
     def watches(self, name: str, writes: bool) -> bool:
@@ -63,16 +64,31 @@ class AliasedWrites(Check):
         if known and (known.severity == "warning" or op.site.in_optimizer):
             return
         target, tensor = op.inputs[0], call.written[0]
+        if (
+            op.name == "copy_"
+            and op.inputs[-1].memory == target.memory
+            and op.inputs[-1].meta[:4] == target.meta[:4]
+            and not op.site.in_cell
+        ):
+            return  # Loaded onto itself.
         base = follow(target, lambda child, parent: child.memory == parent.memory)
         if base.op and base.op.index >= run.statement_first_op and base.op.name != "from_numpy" and not base.name:
+            if (
+                op.name == "setitem"
+                and op.site.in_cell
+                and base.op.site.in_cell
+                and base.op.effect == "copy"
+                and base.parents
+            ):
+                self._lost[op.site] = base
             return  # A temporary of this very statement.
         turn = (run.statement, run.table.row.runs)
         self._searched, self._searches = turn, self._searches + 1 if turn == self._searched else 1
         if self._searches <= 12 and (region := _written_region(call, tensor)):
             index = AliasIndex(user_variables(run.namespace()), run.settings.max_search_objects)
-            self._judge(op, region, index.sharers(tensor))
+            self._judge(op, region, _writes_every_element(call), index.sharers(tensor))
 
-    def _judge(self, op: Op, region: Region, sharers: list[Sharer]) -> None:
+    def _judge(self, op: Op, region: Region, is_exact: bool, sharers: list[Sharer]) -> None:
         run, target, site = self.run, op.inputs[0], op.site
         through = follow(target, lambda child, parent: not child.name and child.memory == parent.memory)
         is_direct = site.in_cell and not site.module and not site.in_optimizer
@@ -104,7 +120,7 @@ class AliasedWrites(Check):
             write.fix = "take a real copy, with `copy.deepcopy(...)` or `.clone()`"
             if issubclass(type(holder.value), dict) and site.in_optimizer and write.cause:
                 write.severity, write.why = "warning", f"`{holder.name}` holds the live weights, not a snapshot"
-        if victims and victims[0].region and not write.why:
+        if victims and victims[0].region and not write.why and is_exact:
             write.elements = _elements(region, victims[0].region)
         self._writes[site.line] = write
 
@@ -123,6 +139,8 @@ class AliasedWrites(Check):
         for write in self._writes.values():
             named = [name for value in (a, b) if (name := self.run.name(value)) in write.victims]
             compared = {self.run.name(a), self.run.name(b)}
+            if op.name == "copy_" and self.run.name(b) not in write.victims:
+                continue  # Editing a state dict and loading it back is fine.
             if (
                 write.memory == a.memory
                 and write.severity == "note"
@@ -132,7 +150,7 @@ class AliasedWrites(Check):
             ):
                 write.severity, write.why = (
                     "warning",
-                    f"{op.site.words} then sets it against itself, as if it were a copy",
+                    f"`{named[0]}` is no copy, so {op.site.words} uses the same values on both sides",
                 )
                 write.cause = self._site_that_filled(named[0].partition("[")[0]) or write.cause
                 write.fix = "take a real copy, with `.clone()`"
@@ -166,6 +184,14 @@ class AliasedWrites(Check):
                 )
 
     def findings(self) -> Iterable[Finding]:
+        for site, copy in self._lost.items():
+            source = self.run.name(copy.parents[0])
+            message = (
+                f"`{self.run.name(copy)}` is a copy, so the assignment on {site.words} leaves `{source}` unchanged"
+            )
+            yield finding(
+                "lost_write", "warning", site, message, f"index `{source}` once, as in `{source}[rows, 0] = ...`"
+            )
         told = set()
         for write in self._writes.values():
             if (key := (write.memory, tuple(write.victims), write.severity)) in told:
@@ -196,14 +222,18 @@ class AliasedWrites(Check):
             )
 
 
+def _writes_every_element(call: LiveCall) -> bool:
+    """False where a mask or an index tensor picks the elements."""
+    if call.op.name != "setitem":
+        return not call.op.name.startswith(("masked_", "index_", "scatter", "put", "fill_diagonal"))
+    index = call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
+    return all(item is None or item is ... or type(item) in (int, slice) for item in index)
+
+
 def _written_region(call: LiveCall, tensor: torch.Tensor) -> Region | None:
-    index = call.args[1] if call.op.name == "setitem" else ...
-    if all(
-        item is None or item is ... or type(item) in (int, slice)
-        for item in (index if type(index) is tuple else (index,))
-    ):
+    if call.op.name == "setitem" and _writes_every_element(call) and region_of(tensor):
         with internals.unobserved():
-            return region_of(tensor.detach()[index]) if region_of(tensor) else None
+            return region_of(tensor.detach()[call.args[1]])
     return region_of(tensor)
 
 

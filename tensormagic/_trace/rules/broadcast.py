@@ -59,7 +59,7 @@ class AccidentalBroadcast(Check):
             if severity := self._severity(op, column, vector):
                 run = self.run
                 grown = torch.broadcast_shapes(column.shape, vector.shape)
-                result = f" for `{name}`" if (name := run.first_target(op.site.line)) else ""
+                result = f" while computing `{name}`" if (name := run.first_target(op.site.line)) else ""
                 message = (
                     f"{op.site.words} broadcasts {shaped(column, run)} against {shaped(vector, run)} to "
                     f"{words.shape(grown)}{result}, which pairs every element with every other"
@@ -78,6 +78,8 @@ class AccidentalBroadcast(Check):
             return "warning"
         if _source(column) is _source(vector):  # x[:, None] - x
             return None
+        if op.name in ("lt", "le", "gt", "ge", "eq") and any(made_by(_source(v), {"arange"}) for v in (column, vector)):
+            return None  # A length mask, or a one-hot.
         origin = origin_of_shape(column)
         spelled_out = made_by(origin, _EXPLICIT) and not _is_column_slice(origin)
         if spelled_out and origin.op and origin.op.site.source_line == op.site.source_line:
@@ -101,10 +103,9 @@ class AccidentalBroadcast(Check):
             full = [v for v in op.inputs if math.prod(v.shape) == size]
             if not any(v.op in derived for v in full):
                 continue
-            products = (a for v in full if v.op not in derived for a in ancestors(v, most=12))
-            masked = any(
-                made_by(a, ops.MATMULS | {"eye", "cdist", "einsum"}) and math.prod(a.shape) == size for a in products
-            )
+            # An operand that is N x N in its own right shows that a matrix was expected.
+            crossed = {crossing for crossing, _, _ in self._crossings.values()}
+            masked = any(v.op not in derived and not any(a.op in crossed for a in ancestors(v, most=30)) for v in full)
             by_row = (
                 op.name in ops.REDUCTIONS
                 and op.result

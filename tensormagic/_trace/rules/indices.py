@@ -32,6 +32,8 @@ def out_of_range(failure: Failure, run: Run) -> Finding | None:
         where = f"dimension {dim % len(table.shape)} of {shaped(table, run)}" if table else f"num_classes={size}"
         problem = f"{holder}, but for {callee(failure)}, {where} allows only 0 to {size - 1}"
         fix = f"keep indices below {size} (they start at 0), or make that dimension at least {int(high) + 1}"
+        if bad < 0:
+            fix = "clamp or mask the negative ones first; only the losses know about an ignore_index such as -100"
         origin = origin_of_values(index) if isinstance(index, Value) else None
         sized = origin_of_dimension(table, dim) if table else None
         if (origin is None or origin.op is None) and sized and sized.op and (sized.op.name != "linear"):

@@ -20,8 +20,8 @@ from ..story import finding, made
 
 _ARITHMETIC = {"add", "sub", "mul", "pow", "neg", "square", "prod", "cumprod", "matmul", "mm", "bmm", "mv", "dot"}
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-# Hashes and checksums wrap on purpose, and then do one of these.
-_MODULAR = {"and", "xor", "rshift", "remainder", "fmod", "bitwise_and", "bitwise_xor", "bitwise_right_shift"}
+# Hashes wrap on purpose and then do one of these; `where` may discard what wrapped.
+_MODULAR = {"where", "and", "xor", "rshift", "remainder", "fmod", "bitwise_and", "bitwise_xor", "bitwise_right_shift"}
 _MOST_CHECKED = 1 << 24
 
 
@@ -83,9 +83,9 @@ class IntegerWrap(Check):
             assert op.result is not None
             dtype, is_cast = dtype_name(op.result.dtype), op.name in ops.CASTS
             operands = words.quoted(dict.fromkeys(map(run.name, op.inputs)))
-            result = f" for `{name}`" if (name := run.first_target(op.site.line)) else ""
+            result = f", while computing `{name}`" if (name := run.first_target(op.site.line)) else ""
             action = f"casting {operands} to {dtype}" if is_cast else f"{dtype} {op.name.rstrip('_')} of {operands}"
-            message = f"{action} on {op.site.words} wrapped around{result} in {detail}"
+            message = f"{action} on {op.site.words} wrapped around in {detail}{result}"
             fix = (
                 "`.clamp(...)` to the dtype's range first"
                 if is_cast

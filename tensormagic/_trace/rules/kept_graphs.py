@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from ..._capture import ops
 from ..._capture.source import resolve
 from ..._live.autograd import grad_fn_of
-from ..._live.walk import Walk, is_module, is_tensor
+from ..._live.walk import Walk, is_tensor
 from ..._render.findings import Finding, Severity
 from ..records import Value, ancestors
 from ..run import Check, LiveCall, Run
@@ -44,7 +44,7 @@ class KeptGraphs(Check):
                 if (
                     kept is None
                     or self._is_needed(*kept, trained)
-                    or not (severity := self._severity(kept[1], trained, namespace))
+                    or not (severity := self._severity(kept[1], trained))
                 ):
                     continue
                 added = run.name(kept[1])
@@ -94,10 +94,14 @@ class KeptGraphs(Check):
         gathered = (v for v in trained if v.op and v.op.name in ("stack", "cat", "add", "add_") and newest in v.parents)
         return newest in trained and (self._backward_count < _FEWEST_STEPS or bool(newest.shape) or any(gathered))
 
-    def _severity(self, added: Value, trained: set[Value], namespace: Mapping[str, Any]) -> Severity | None:
+    def _severity(self, added: Value, trained: set[Value]) -> Severity | None:
         if self._backward_count >= _FEWEST_STEPS and not trained.isdisjoint(ancestors(added, most=8)):
             return "warning"  # Each step's backward is over, so nothing can use these graphs.
-        used = {v.op.site.module.partition(".")[0] for v in ancestors(added) if v.op and v.op.site.module}
-        modules = [module for name in used if is_module(module := namespace.get(name))]
-        evaluating = bool(modules) and not any(vars(module)["training"] for module in modules)
-        return "warning" if evaluating else None if self._backward_count else "note"
+        if self._backward_count:
+            return None
+        calls = {
+            v.op for v in ancestors(added) if v.op and v.op.site.module and v.meta.requires_grad and not v.is_parameter
+        }
+        is_recurrent = len({op.site for op in calls}) < 0.6 * len(calls)
+        # Steps that each call a model afresh are an evaluation. Steps that feed each other may await one backward.
+        return "warning" if calls and not is_recurrent and not added.shape else "note"

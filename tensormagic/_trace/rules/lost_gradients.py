@@ -211,7 +211,9 @@ class LostGradients(Check):
             message = f"the optimizer on {site.words} holds {names}, which no gradient reaches"
             new = [value for value in outside if value.op]
             cause = site_of(follow(new[0], lambda child, parent: True)) if new else site
-            if outside:
+            if cause and new and run.name(new[0]) in map(run.name, idle):
+                message = f"{cause.words} replaced {names}, but the optimizer on {site.words} still holds the old ones"
+            elif outside:
                 message += f"; the loss uses {words.quoted(map(run.name, outside), 3)} instead"
             fix = (
                 "build the optimizer after the model is final"

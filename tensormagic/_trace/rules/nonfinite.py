@@ -9,23 +9,26 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from ... import _torch_internals as internals
 from ..._capture import ops
 from ..._capture.sites import Site
+from ..._describe.poison import poison_in, poison_left_in
 from ..._live.autograd import leaf_of, op_name, saved_by
 from ..._live.storage import is_plain
 from ..._render import words
 from ..._render.findings import Finding, Severity
-from ..poison import offending_inputs, poison_in, poison_left_in
-from ..records import Op, Value, ancestors
+from ..offenders import offending_inputs
+from ..provenance import origin_of_values
+from ..records import Op, Value
 from ..run import Check, LiveCall, Run
 from ..story import finding
 
 _FIXES = {
     "log": "keep its input positive with `.clamp_min(1e-12)`, or use `log_softmax` or `logsigmoid`",
-    "sqrt": "keep its input above 0, as in `(x + 1e-12).sqrt()`",
+    "sqrt": "keep its input above 0, with `.clamp_min(1e-12)`",
     "div": "keep the denominator away from 0, with `.clamp_min(1e-12)`",
     "exp": "subtract the maximum first, or use `softmax` or `logsumexp`",
     "softmax": "leave at least one position of each row unmasked, or mask with a large finite number",
@@ -166,6 +169,8 @@ class NonFinite(Check):
                     return origin
         constants = [a for a in (*op.args, *(op.kwargs or {}).values()) if type(a) is float and not math.isfinite(a)]
         unset = memory in self._uninitialised or any(value.memory in self._uninitialised for value in op.inputs)
+        if op.name in ops.CONSTRUCTORS and poison == "NaN" and op.args[:1] == (numpy.ndarray,):
+            return self._met_first_here(op, output, run.history.value_of(output), poison)
         deliberate = (constants and (poison == "inf" or op.name not in ("mul", "mul_"))) or op.name in ops.CONSTRUCTORS
         if deliberate or (
             unset and (op.name in ops.MOVES or op.name == "setitem" or any(f == "NaN" for f, _ in inherited))
@@ -193,11 +198,11 @@ class NonFinite(Check):
             return bad[1]
         if poison == "inf" or value.memory in self._uninitialised:
             return _Origin(None, poison)
-        name = self.run.name(next((v for v in ancestors(value, most=8) if v.name), value))
-        story = f"`{name}` already held NaN when {op.site.words} first used it"
-        origin = self._by_site.setdefault(
-            (op.site, name), _Origin(op.site, poison, story, "clean the data first, with `torch.nan_to_num` or a mask")
-        )
+        source = origin_of_values(value)
+        site, name = source.op.site if source.op else op.site, self.run.name(source)
+        story = f"`{name}` already held NaN when {site.words} first used it"
+        fix = "clean the data first, with `torch.nan_to_num` or a mask"
+        origin = self._by_site.setdefault((site, name), _Origin(site, poison, story, fix))
         self._tainted[value.memory] = origin
         return origin
 
@@ -292,13 +297,10 @@ class NonFinite(Check):
         # Once one NaN is loose, later ones are its echoes.
         for origin, reached in [(o, what) for o, what in self._reached.items() if o.site][:1]:
             assert origin.site is not None
-            result = (
-                f" (`{name}`)"
-                if (name := run.first_target(origin.site.line)) and f"`{name}`" not in origin.story + reached
-                else ""
-            )
-            turned = f", turns into NaN on {origin.became_nan.words}" if origin.became_nan else ""
-            message = f"{origin.story}. It{result}{turned}{' and' * bool(turned)} reaches {reached}"
+            name = run.first_target(origin.site.line)
+            result = f", while computing `{name}`" if name and f"`{name}`" not in origin.story + reached else ""
+            turned = f" turns into NaN on {origin.became_nan.words} and" if origin.became_nan else ""
+            message = f"{origin.story}{result}. It{turned} reaches {reached}"
             severity: Severity = "error" if origin is fatal and self._fails_on_nan() else "warning"
             steps = [(origin.site, f"first {origin.poison}"), (origin.became_nan, "NaN")]
             yield finding("non_finite", severity, origin.site, message, origin.fix, steps)

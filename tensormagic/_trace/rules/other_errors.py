@@ -10,7 +10,9 @@ from ..story import callee, explain, typed
 
 
 def _operands(failure: Failure, run: Run) -> str:
-    operands = words.listing(typed(value, run) for value in failure.op.inputs[:6])
+    operands = words.listing(
+        [typed(value, run) for value in dict.fromkeys(sorted(failure.op.inputs, key=lambda v: v.is_parameter))], 5
+    )
     return f" on {operands}" if operands else ""
 
 

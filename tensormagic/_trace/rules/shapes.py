@@ -147,6 +147,7 @@ def _channels(failure: Failure, run: Run) -> Mismatch | None:
     else:
         fix = f"build the layer for {x.shape[dim]} channels, or give it {wanted}"
     origin = origin_of_dimension(x, dim)
+    origin = origin if origin.op or x.shape[-1] != wanted else origin_of_shape(x)
     return Mismatch(problem, fix, origin if x.shape[-1] == wanted else _input_or_weight(origin, weight), "That layout")
 
 
@@ -209,9 +210,7 @@ def _join(failure: Failure, run: Run) -> Mismatch | None:
             dim = wrong[0]
             origins = (origin_of_dimension(usual, dim), origin_of_dimension(other, dim))
             origin = origins[1] if shapes.count(usual.shape) > shapes.count(other.shape) else _likelier(*origins)
-            fix = f"pad or crop dimension {dim} to match" + (
-                f", or join along dim={dim}" if len(differing) == 1 else ""
-            )
+            fix = f"pad or crop dimension {dim} to match" + f", or use `cat` along dim={dim}" * (len(differing) == 1)
             return Mismatch(
                 f"{problem}: dimension {dim} is {usual.shape[dim]} and {other.shape[dim]}", fix, origin, "That size"
             )
@@ -254,7 +253,9 @@ def _class_loss(failure: Failure, run: Run) -> Mismatch | None:
         return Mismatch(problem, "give one class index for each sample", origin_of_rank(suspect))
     dim = next(d for d, (m, n) in enumerate(zip(wanted, labels.shape, strict=True)) if m != n)
     origin = _likelier(origin_of_dimension(scores, dim + (dim > 0)), origin_of_dimension(labels, dim))
-    return Mismatch(problem, "give one label for each row of scores", origin, "That size")
+    return Mismatch(
+        problem, "keep the batch size the same on both sides; `view(-1, ...)` can change it", origin, "That size"
+    )
 
 
 def _clash(a: tuple[int, ...], b: tuple[int, ...]) -> int | None:

@@ -1,4 +1,4 @@
-"""Look at live tensors for NaN and inf, and put into words what an op was given when it made one."""
+"""Put into words what an op was given when it made a NaN or inf."""
 
 from __future__ import annotations
 
@@ -8,32 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from .. import _torch_internals as internals
-from .._live.storage import fits_storage, is_plain
+from .._live.storage import is_plain
 from .._render import words
-
-_SUMMABLE = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
-
-
-def poison_in(tensor: torch.Tensor) -> str:
-    """ "NaN", "inf" or nothing. A healthy tensor costs one sum. Call with torch function overrides off."""
-    if tensor.dtype not in _SUMMABLE or not is_plain(tensor):
-        return ""
-    if internals.dispatch_mode_active():  # A FLOP counter or selective checkpointing must not see our ops.
-        with internals.without_dispatch_modes():
-            return poison_in(tensor)
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if math.isfinite((tensor.sum() if tensor.dim() else tensor).item()):
-        return ""
-    low, high = (extreme.item() for extreme in torch.aminmax(tensor))  # The sum may only have overflowed.
-    return "NaN" if math.isnan(low) or math.isnan(high) else "inf" if math.isinf(low) or math.isinf(high) else ""
-
-
-def poison_left_in(tensor: torch.Tensor) -> str:
-    """The same, for a tensor that no op has just used, and whose storage may have been freed since.
-
-    Asking for the storage stops autograd from adding to a gradient in place, so `poison_in` must not.
-    """
-    return poison_in(tensor) if is_plain(tensor) and fits_storage(tensor) else ""
 
 
 def offending_inputs(

@@ -1,0 +1,49 @@
+# Every target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+PINS ?=
+EXTRAS ?= demo,test,lint
+PYTEST_FLAGS ?= -n 2
+RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
+COLAB = ipython==7.34.0 ipykernel==6.17.1
+
+.PHONY: demo test lint bench notebooks test-old-ipython test-oldest test-newest test-hosts
+
+demo: $(VENV)/.ready
+	$(RUN) jupyter lab demo_notebooks/1_tour.ipynb
+
+test: $(VENV)/.ready
+	$(RUN) python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.ready
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+bench: $(VENV)/.ready
+	$(RUN) python -m pip install --quiet --editable '.[bench]'
+	$(RUN) python benchmarks/run.py $(ONLY)
+
+notebooks: $(VENV)/.ready
+	$(RUN) python demo_notebooks/refresh.py
+
+# Colab's IPython and ipykernel, with the usual torch.
+test-old-ipython:
+	$(MAKE) test VENV=.venv-old-ipython EXTRAS=test PINS='$(COLAB)'
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest EXTRAS=test PINS='$(COLAB)' TORCH=torch==2.6.0
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest EXTRAS=test TORCH=torch
+
+test-hosts: test-oldest test-newest
+
+# torch goes in first and pinned, so that nothing else picks a build for it.
+$(VENV)/.ready: pyproject.toml
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(RUN) python -m pip install --quiet '$(TORCH)'
+	$(RUN) python -m pip install --quiet --editable '.[$(EXTRAS)]' $(PINS)
+	touch $@

@@ -1,0 +1,157 @@
+"""JupyterLab and nbconvert's HTML, in Chromium on loopback. Set SCREENSHOTS to a folder to keep pictures."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import nbformat
+import pytest
+from support import IMPORTS, execute, missing, notebook
+
+pytestmark = pytest.mark.browser
+
+CELLS = [
+    f"%load_ext tensormagic\n%xmode Minimal\n{IMPORTS}",
+    "x = torch.randn(3, 24, 24); x[0, 2, 3] = torch.nan; x[:, :2, ::2]",
+    "batch = {'<b>$粗$</b>': x[0, :2, :3], 'ids': torch.arange(3)}; batch",
+    "net = nn.Sequential(nn.Linear(24, 8), nn.Sigmoid())\n%tensor net",
+    "%tensor_memory",
+    "%%tensor --ops\nh = net(x[1])\nerrors = h[:, :1] - torch.ones(24)\nloss = errors.square().mean()",
+    "%tensor_graph loss",
+    "%%tensor_compare --devices cpu --outputs y\nh = net(x[1]) * 900\ns = h.square()\ny = s.sqrt()",
+    "%tensor_diff x.half(), x",
+    "net(x[1, :, :5])",
+]
+REPORTS = len(CELLS) - 1
+
+INSPECT = """reports => reports.map(report => {
+    report.querySelectorAll("details:not([open]) > summary").forEach(summary => summary.click());
+    const box = report.getBoundingClientRect(), room = report.parentElement.getBoundingClientRect();
+    const wide = [report, ...report.querySelectorAll("div")].some(e => e.scrollWidth > e.clientWidth + 2);
+    return {
+        visible: box.height > 10,
+        fits: box.right <= room.right + 1 && !wide,
+        folds_open: [...report.querySelectorAll("details")].every(fold => fold.open),
+        pictures_load: [...report.querySelectorAll("img")].every(image => image.complete && image.naturalWidth > 0),
+        colour: getComputedStyle(report).color,
+    };
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        missing("Chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def executed():
+    book = notebook(*CELLS)
+    book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    execute(book, allow_errors=True)
+    return book
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    home = tmp_path_factory.mktemp("lab")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    token, base = secrets.token_hex(8), f"http://127.0.0.1:{port}"
+    folders = ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
+    options = [
+        f"--port={port}",
+        f"--IdentityProvider.token={token}",
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+    ]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--expose-app-in-browser"]
+    server = subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", *options],
+        cwd=home,
+        env={**os.environ, **{name: str(home / name) for name in folders}},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        for _ in range(600):
+            try:
+                urllib.request.urlopen(f"{base}/api", timeout=5).close()
+                break
+            except OSError:
+                time.sleep(0.2)
+        yield home, lambda name: f"{base}/lab/tree/{name}?reset&token={token}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def configure(home, plugin, settings):
+    path = home / "JUPYTERLAB_SETTINGS_DIR" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(settings))
+
+
+def check_reports(page, theme, name):
+    page.wait_for_function(f"document.querySelectorAll('.tensormagic').length == {REPORTS}")
+    page.wait_for_function("[...document.querySelectorAll('.tensormagic img')].every(image => image.complete)")
+    reports = page.eval_on_selector_all(".tensormagic", INSPECT)
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / f"{name}-{theme}.png")
+    for cell, report in zip(CELLS[1:], reports, strict=True):
+        brightness = int(re.findall(r"\d+", report.pop("colour"))[0])
+        assert all(report.values()) and (brightness > 128) == (theme == "Dark"), (cell, report)
+    assert '["<b>$粗$</b>"]' in page.locator(".tensormagic").nth(1).inner_text()
+    assert page.locator(".tensormagic img").count() >= 6
+
+
+@pytest.mark.parametrize("theme", ["Light", "Dark"])
+@pytest.mark.parametrize("trusted", [True, False], ids=["trusted", "untrusted"])
+def test_every_report_in_jupyterlab(executed, browser, lab, theme, trusted):
+    home, url = lab
+    name = f"{theme}-{trusted}.ipynb"
+    book = notebook(*CELLS) if trusted else executed  # Outputs that this server did not make are untrusted.
+    book.metadata = executed.metadata
+    nbformat.write(book, home / name)
+    configure(home, "apputils-extension/themes", {"theme": f"JupyterLab {theme}"})
+    configure(home, "apputils-extension/notification", {"fetchNews": "false"})
+    configure(home, "notebook-extension/tracker", {"windowingMode": "none"})
+    page = browser.new_page(viewport={"width": 1400, "height": 4200})
+    page.set_default_timeout(180_000)
+    page.goto(url(name))
+    page.wait_for_selector(".jp-Notebook .jp-Cell")
+    page.wait_for_selector("#jupyterlab-splash", state="detached")
+    if trusted:
+        page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
+        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    check_reports(page, theme, "trusted" if trusted else "untrusted")
+    sanitised = "var(" not in page.locator(".tensormagic").first.get_attribute("style")
+    assert sanitised != trusted
+    page.close()
+
+
+@pytest.mark.parametrize("theme", ["Light", "Dark"])
+def test_every_report_in_an_html_export(executed, browser, theme):
+    from nbconvert import HTMLExporter
+
+    markup = HTMLExporter(theme=theme.lower()).from_notebook_node(executed)[0]
+    page = browser.new_page(viewport={"width": 1100, "height": 4200})
+    page.route("**/*", lambda route: route.abort())  # The template asks for MathJax; our output needs no network.
+    page.set_content(markup)
+    check_reports(page, theme, "export")
+    page.close()
