@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -70,6 +70,14 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
     for other in reversed(stack):
         if other is not mode:
             from_c._push_on_torch_function_stack(other)
+
+
+def is_optimizer_routine(frame: FrameType) -> bool:
+    """Whether a frame is `zero_grad`, or the wrapper around any optimizer's `step`, with no closure to call."""
+    name = frame.f_code.co_name
+    if name == "wrapper" and "func" in frame.f_code.co_freevars:
+        return len(frame.f_locals["args"]) == 1 and not frame.f_locals["kwargs"]
+    return name == "zero_grad"
 
 
 def is_compiled_entry(code: CodeType) -> bool:

@@ -26,7 +26,7 @@ CELLS = [
     "%tensor_memory",
     "%%tensor --ops\nh = net(x[1])\nerrors = h[:, :1] - torch.ones(24)\nloss = errors.square().mean()",
     "%tensor_graph loss",
-    "%%tensor_compare --devices cpu --outputs y\nh = net(x[1]) * 900\ns = h.square()\ny = s.sqrt()",
+    "%%tensor_compare --outputs y\nh = net(x[1]) * 900\ns = h.square()\ny = s.sqrt()",
     "%tensor_diff x.half(), x",
     "net(x[1, :, :5])",
 ]

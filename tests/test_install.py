@@ -46,7 +46,9 @@ def test_an_install_runs_all_four_uses(tmp_path, source):
         target = f"git+{project.as_uri()}"
     python("-m", "pip", "install", "--no-deps", "--target", site, target)
     printed = python("-c", ALL_FOUR_USES, site, cwd=site, env={**os.environ, "PATH": ""})
-    assert all(part in printed for part in ("shares storage with w", "ops watched", "^ exp", "bfloat16")), printed
+    assert all(
+        part in printed for part in ("shares storage with w", "ops watched", "^ exp", "error against float64")
+    ), printed
     assert (site / "tensormagic" / "py.typed").exists()
 
 

@@ -56,6 +56,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.locator = locator
         self.placements = Placements()
+        self.is_placing = True
         self.tracer: Callable[..., Any] | None = None  # A line tracer to pause while we work.
         self._running: Site | None = None
 
@@ -94,8 +95,10 @@ class Recorder(TorchFunctionMode):
             site = name and self.locator.locate(sys._getframe(1))
             if not name or not site:
                 return func(*args, **(kwargs or {}))
-            first = internals.next_node_number()
             self._running = site
+            if not self.is_placing:
+                return self.run(func, name, site, args, kwargs or {})
+            first = internals.next_node_number()
             result = self.run(func, name, site, args, kwargs or {})
             self.placements.add(first, name, site)
             return result

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from .._render import words
-from .._render.document import Inline, Span, dim, spaced
+from .._render.document import Inline, Span, dim, line
 from .shadow import gap, size_of, widened
 
 _CHUNK = 1 << 20
@@ -64,10 +64,10 @@ class Difference:
             else f"{self.relative_error:.1e}"
         )
         if self.is_wrong:
-            return spaced(
-                [error if math.isfinite(self.badness) else self.summary.removeprefix("has "), Span("wrong", "error")]
+            return line(
+                error if math.isfinite(self.badness) else self.summary.removeprefix("has "), Span("wrong", "error")
             )
-        return spaced([error, Span("lossy", "warning") if self.verdict == "lossy" else dim(self.verdict)])
+        return line(error, Span("lossy", "warning") if self.verdict == "lossy" else dim(self.verdict))
 
     def details(self) -> dict[str, str]:
         if self.max_error is None:

@@ -160,7 +160,7 @@ class CompareReport(Report):
                 for v in self.variants
                 if v.error_by_module
             ]
-            labels = [words.clip(path.partition(".")[2] or path, 28) for path in modules]
+            labels = [words.clip(path.partition(".")[2] if path.count(".") > 1 else path, 28) for path in modules]
             pictures.append(
                 Picture(charts.error_curves(labels, curves, self.tolerance), "relative error after each module")
             )

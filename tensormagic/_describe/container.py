@@ -11,7 +11,7 @@ from .._live.aliases import AliasIndex
 from .._live.storage import is_plain
 from .._live.walk import Found
 from .._render import words
-from .._render.document import Block, Fold, Inline, Table, Verbatim, dim, line, spaced, strong
+from .._render.document import Block, Fold, Inline, Table, Verbatim, dim, line, strong
 from .._render.report import DISPLAY_ONLY, Report
 from .._settings import Settings
 from . import phrases
@@ -41,7 +41,7 @@ class ContainerDescription(Report):
         ]
         shown = [*self.tensors[: self.max_rows], *troubled[:_MOST_TROUBLED]]
         total = words.count(self.count, "tensor") + ("" if self.complete else " or more")
-        blocks: list[Block] = [line([strong(self.type), f" with {total}"]), Table("slll", list(map(_row, shown)))]
+        blocks: list[Block] = [line([strong(self.type), f" with {total}"]), Table("ssll", list(map(_row, shown)))]
         if self.count > len(shown):
             blocks.append(line(dim(f"... {self.count - len(shown):,} more; tm.describe(...).to_frame() lists them")))
         if self.printed:
@@ -52,7 +52,7 @@ class ContainerDescription(Report):
 def _row(tensor: TensorDescription) -> list[Inline]:
     sharing = phrases.sharing_phrase(tensor.aliases, most=2) if tensor.aliases else ""
     signature, *facts = phrases.fact_phrases(tensor, sharing)
-    return [words.clip(tensor.name or ""), signature, spaced(facts), spaced(tensor.value_phrases())]
+    return [words.clip(tensor.name or ""), signature, line(*facts), line(*tensor.value_phrases())]
 
 
 def describe_container(

@@ -62,7 +62,7 @@ class ModuleDescription(Report):
         kept = {member.name for member in urgent[: self.max_rows]}
         rows = [_row(member, any_grad) for member in self.members if member.name in kept]
         header = ("name", "tensor", "device", "bytes", "", "grad norm" * any_grad)
-        table = Table("sllrlr", rows, header)
+        table = Table("sslrlr", rows, header)
         return [line(strong(self.type), *totals), table, *more_rows(len(self.members) - len(rows))]
 
 
@@ -75,7 +75,7 @@ def _row(member: Member, any_grad: bool) -> list[Inline]:
     if member.tied_to:
         role = [role, f", tied to {member.tied_to}"]
     if member.trouble:
-        role = [role, "  ", Span(f"has {member.trouble}", "error")]
+        role = line(role, Span(f"has {member.trouble}", "error"))
     gradient = norm_phrase(member.grad_norm) if any_grad and member.trainable else ""
     signature = strong(member.dtype + words.shape(member.shape))
     return [member.name, signature, member.device, words.size(member.bytes), role, gradient]

@@ -84,7 +84,7 @@ def stats_phrases(stats: Stats, dtype: str = "") -> list[Inline]:
     if dtype == "bool":
         return [f"{stats.count - stats.zeros:,} of {stats.count:,} True"]
     if stats.min == stats.max:
-        lead = "" if stats.count == 1 else "the rest " if phrases else "all "
+        lead = "= " if stats.count == 1 else "the rest " if phrases else "all "
         return [*phrases, lead + words.number(stats.min, 5)]
     # Enough digits to tell the smallest from the largest.
     digits = next((d for d in (3, 6, 9) if words.number(stats.min, d) != words.number(stats.max, d)), 17)

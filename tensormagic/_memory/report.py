@@ -62,7 +62,7 @@ class MemoryReport(Report):
             ]
             blocks.append(line(strong(f"{device} {words.size(total)}"), *parts))
         shown = [s for i, s in enumerate(self.storages) if i < self.max_rows // 2 or s.pinned_by_view][: self.max_rows]
-        blocks.append(Table("rlll", list(map(_row, shown)), ("bytes", "device", "tensor", "held by")))
+        blocks.append(Table("rssl", list(map(_row, shown)), ("bytes", "device", "tensor", "held by")))
         blocks += more_rows(len(self.storages) - len(shown), "storages")
         if self.releasable_bytes:
             amount = words.size(self.releasable_bytes)
@@ -77,8 +77,8 @@ def _row(storage: Storage) -> list[Inline]:
     holders: list[Inline] = [words.listing(names, 3)]
     if storage.pinned_by_view:
         remark = f"a view of {words.size(storage.used_bytes)} pins it all; .clone() the view to free the rest"
-        holders += ["  ", Span(remark, "warning")]
-    return [words.size(storage.bytes), storage.device, storage.tensor, holders]
+        holders.append(Span(remark, "warning"))
+    return [words.size(storage.bytes), storage.device, storage.tensor, line(*holders)]
 
 
 def _storage(held: HeldStorage) -> Storage:

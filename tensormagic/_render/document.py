@@ -15,12 +15,12 @@ class Span:
     style: Style
 
 
-Inline: TypeAlias = "str | Span | Sequence[Inline]"
+Inline: TypeAlias = "str | Span | Line | Sequence[Inline]"
 
 
 @dataclass(slots=True)
 class Line:
-    """Phrases that are set two spaces apart, and wrap between each other."""
+    """Phrases that are set two spaces apart, and wrap between each other. It is a block, or the content of a cell."""
 
     phrases: Sequence[Inline]
 
@@ -75,11 +75,6 @@ Block: TypeAlias = Line | Verbatim | Table | Picture | Gallery | Fold | Callout
 
 def line(*phrases: Inline) -> Line:
     return Line([phrase for phrase in phrases if phrase])
-
-
-def spaced(phrases: Sequence[Inline]) -> Inline:
-    """Phrases two spaces apart, for use inside a table cell."""
-    return [part for phrase in phrases if phrase for part in ("  ", phrase)][1:]
 
 
 def strong(text: str) -> Span:

@@ -30,7 +30,7 @@ _CODE_TAG = r'<code style="background:#8882;color:inherit;font:inherit;padding:0
 _TABLE = "border-collapse:collapse;border:none;margin:2px 0;font-size:inherit;table-layout:auto;color:inherit"
 _CELL = "padding:1px 14px 1px 0;border:none;vertical-align:top;max-width:none;line-height:1.45;"
 _COLUMN = {
-    "l": _CELL + "text-align:left;white-space:pre-wrap;overflow-wrap:break-word",
+    "l": _CELL + "text-align:left;white-space:normal;overflow-wrap:break-word",
     "s": _CELL + "text-align:left;white-space:pre",
     "r": _CELL + "text-align:right;white-space:nowrap",
 }
@@ -44,12 +44,15 @@ def to_html(blocks: Sequence[Block]) -> str:
 
 def _inline(inline: Inline) -> str:
     if isinstance(inline, str):
-        if inline == "  ":
-            return "&nbsp; "
         text = escape(inline, quote=False)
         return _CODE.sub(_CODE_TAG, text) if "`" in text else text
     if isinstance(inline, Span):
         return _OPEN[inline.style] + escape(inline.text, quote=False) + ("</span>" if inline.style == "dim" else "</b>")
+    if isinstance(inline, Line):
+        phrases = [_inline(phrase) for phrase in inline.phrases]
+        if len(phrases) == 1:
+            return phrases[0]
+        return " ".join(f'<span style="display:inline-block">{phrase}&nbsp;</span>' for phrase in phrases)
     return "".join(map(_inline, inline))
 
 
@@ -60,7 +63,7 @@ def _blocks(blocks: Sequence[Block]) -> str:
 def _block(block: Block) -> str:
     match block:
         case Line():
-            return f"<div>{'&nbsp; '.join(map(_inline, block.phrases))}</div>"
+            return f"<div>{_inline(block)}</div>"
         case Verbatim():
             return f'<pre style="{_PRE}">{escape(block.text, quote=False)}</pre>'
         case Table():

@@ -17,6 +17,8 @@ def plain(inline: Inline) -> str:
         return inline
     if isinstance(inline, Span):
         return inline.text
+    if isinstance(inline, Line):
+        return "  ".join(map(plain, inline.phrases))
     return "".join(map(plain, inline))
 
 
@@ -31,7 +33,7 @@ def _lines(blocks: Sequence[Block]) -> Iterator[str]:
     for block in blocks:
         match block:
             case Line():
-                yield "  ".join(map(plain, block.phrases))
+                yield plain(block)
             case Verbatim():
                 yield from block.text.split("\n")
             case Table():

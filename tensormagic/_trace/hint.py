@@ -16,7 +16,7 @@ from .._describe.facts import Facts, facts_of
 from .._live.scope import frame_namespace
 from .._live.walk import is_module, is_tensor
 from .._render import words
-from .._render.document import Block, Callout, Table, dim, line, spaced
+from .._render.document import Block, Callout, Table, dim, line
 from .._render.report import Report
 
 _MOST_OPERANDS = 6
@@ -31,7 +31,7 @@ class Hint(Report):
         return [{"name": name, **vars(facts)} for name, facts in self.operands.items()]
 
     def _document(self) -> Sequence[Block]:
-        rows = [(words.clip(name), spaced(phrases.fact_phrases(facts))) for name, facts in self.operands.items()]
+        rows = [(words.clip(name), line(*phrases.fact_phrases(facts))) for name, facts in self.operands.items()]
         pointer = line(dim("run the cell under %%tensor to find the line that caused this"))
         return [Callout("dim", dim(f"tensors at {self.place}"), [Table("sl", rows), pointer])]
 

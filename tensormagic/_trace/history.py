@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,17 +15,21 @@ from .._capture.sites import Site
 from .._live.walk import best_names, is_tensor
 from .records import Meta, Op, Value
 
-MOST_OPS = 20_000
-_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size})
+MOST_OPS = 10_000
+PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size})
 _MOST_ITEMS = 64
+
+
+# A loop makes the same few again and again. Sharing them spares memory, and the garbage collector.
+_shared_meta = lru_cache(maxsize=4096)(Meta)
 
 
 def meta_of(tensor: torch.Tensor) -> Meta:
     try:
         strides = None if tensor.is_contiguous() else tensor.stride()
-        return Meta(tuple(tensor.shape), tensor.dtype, tensor.device, strides, tensor.requires_grad)
-    except RuntimeError:  # Sparse tensors have no strides, and nested ones no shape.
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        return _shared_meta(tuple(tensor.shape), tensor.dtype, tensor.device, strides, tensor.requires_grad)
+    except (RuntimeError, TypeError):  # Sparse tensors have no strides, nested ones no shape, symbolic sizes no hash.
+        shape = () if tensor.is_nested else tuple(tensor.size())
         return Meta(shape, tensor.dtype, tensor.device, None, tensor.requires_grad)
 
 
@@ -34,13 +39,13 @@ def tensors_among(items: Iterable[Any]) -> list[torch.Tensor]:
         kind = type(item)
         if kind is torch.Tensor or issubclass(kind, torch.Tensor):
             tensors.append(item)
-        elif kind not in _PLAIN and issubclass(kind, (list, tuple)) and _may_hold_tensors(item):
+        elif kind not in PLAIN and issubclass(kind, (list, tuple)) and _may_hold_tensors(item):
             tensors += tensors_among(item)
     return tensors
 
 
 def _may_hold_tensors(items: Any) -> bool:
-    return len(items) <= _MOST_ITEMS or type(items[0]) not in _PLAIN
+    return len(items) <= _MOST_ITEMS or type(items[0]) not in PLAIN
 
 
 class _Link(weakref.ref[torch.Tensor]):
@@ -129,7 +134,7 @@ class History:
     def frozen(self, argument: Any, index: bool = False) -> Any:
         """An argument as plain data. Lists become tuples, except in an index, where they mean something else."""
         kind = type(argument)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return argument
         if issubclass(kind, torch.Tensor):
             return self.value_of(argument)
@@ -138,7 +143,7 @@ class History:
             return items if kind is list and index else tuple(items)
         if kind is slice:
             return slice(
-                *(part if type(part) in _PLAIN else None for part in (argument.start, argument.stop, argument.step))
+                *(part if type(part) in PLAIN else None for part in (argument.start, argument.stop, argument.step))
             )
         return kind
 

@@ -26,6 +26,7 @@ _FUSED_FORWARDS = [kind.forward.__code__ for kind in _FUSED]
 
 class Listener(Protocol):
     wants_calls: bool
+    has_seen_enough: bool  # Of this line's optimizer, whose ops are the same at every step.
 
     def statement_started(self, statement: Statement) -> None: ...
     def statement_ended(self, statement: Statement, completed: bool) -> None: ...
@@ -91,7 +92,11 @@ class LineTracer:
             return None
         if kind == "cell" and self._is_root(frame):
             return self._on_cell_event
-        if kind == "torch" and (region := _region_to_leave_alone(frame)):
+        if kind == "optimizer":
+            region = "" if self._listener.has_seen_enough and internals.is_optimizer_routine(frame) else None
+        else:
+            region = _region_to_leave_alone(frame) if kind == "torch" else None
+        if region is not None:
             self._listener.step_aside(region)
             sys.settrace(_IDLE_TRACER)
             frame.f_trace_lines = False
@@ -106,6 +111,8 @@ class LineTracer:
             return "cell"
         if not is_plumbing(filename) or filename == internals.MODULE_CALL_CODE.co_filename:
             return "code"
+        if filename.endswith("optimizer.py"):
+            return "optimizer"
         return "torch" if filename.endswith(("eval_frame.py", "transformer.py", "activation.py")) else ""
 
     def _on_cell_event(self, frame: FrameType, event: str, arg: Any) -> Any:

@@ -12,7 +12,7 @@ from .._describe import phrases
 from .._describe.facts import Facts
 from .._describe.phrases import Alias
 from .._render import words
-from .._render.document import Block, Fold, Inline, Span, Table, dim, line, more_rows, spaced, strong
+from .._render.document import Block, Fold, Inline, Span, Table, dim, line, more_rows, strong
 from .._render.findings import Finding, finding_blocks
 from .._render.report import DISPLAY_ONLY, Report
 
@@ -133,7 +133,7 @@ class TraceReport(Report):
             source if row.runs else dim(source),
             dim(f"x{row.runs:,}") if row.runs > 1 else "",
         ]
-        return [[*(lead if i == 0 else ("", "", "")), name, spaced(facts)] for i, (name, facts) in enumerate(entries)]
+        return [[*(lead if i == 0 else ("", "", "")), name, line(*facts)] for i, (name, facts) in enumerate(entries)]
 
 
 def _binding_record(binding: Binding) -> dict[str, Any]:
@@ -191,7 +191,7 @@ def _ops_fold(row: Line, most: int) -> Fold:
             rows.append(
                 (
                     expression * (i == 0),
-                    spaced([[strong(op.name), flow], *remarks]),
+                    line([strong(op.name), flow], *remarks),
                     dim(f"{module} {place}".strip() * (i == 0)),
                 )
             )

@@ -35,6 +35,8 @@ from .watcher import Watcher
 # Draws named tensors with the help of the recording. The graph feature is passed in, not imported.
 Draw: TypeAlias = Callable[[Mapping[str, torch.Tensor], Mapping[str, Any], Recorder], Report]
 
+_OPTIMIZER_STEPS_WATCHED = 10
+
 
 def with_block(frame: FrameType) -> Cell:
     """The body of the `with` statement that a frame is entering."""
@@ -51,7 +53,7 @@ class TraceSession:
         if missing := internals.missing_for("tracing"):
             raise BadInput(missing)
         self.report = TraceReport(max_rows=settings.max_rows)
-        self.wants_calls = False
+        self.wants_calls = self.has_seen_enough = False
         self._settings = settings
         self._with_ops = ops
         self._draw = draw
@@ -79,6 +81,7 @@ class TraceSession:
         self._on_start = [c for c in self._checks if type(c).statement_started is not Check.statement_started]
         self._on_end = [c for c in self._checks if type(c).statement_ended is not Check.statement_ended]
         self._watcher = Watcher(self._run, self._checks)
+        self._watcher.is_placing = self._draw is not None
         self._watcher.tracer = self._tracer.on_call
         self._frame = frame
         # swap_tensors refuses a tensor that has a weak reference, and Module.to may call it.
@@ -179,6 +182,7 @@ class TraceSession:
         run.statement, run.statement_first_op = statement, run.history.count
         run.table.start(statement)
         self.wants_calls = run.table.row.runs == 1
+        self.has_seen_enough = run.table.row.runs > _OPTIMIZER_STEPS_WATCHED and not self._with_ops
         made_by = statement.constructor
         run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
         if statement.mutated:
@@ -201,7 +205,8 @@ class TraceSession:
 
     def step_aside(self, region: str) -> None:
         self._watcher.pause()
-        self._run.skip(region, self._run.line)
+        if region:
+            self._run.skip(region, self._run.line)
 
     def step_back(self) -> None:
         self._watcher.resume()

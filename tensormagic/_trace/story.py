@@ -34,7 +34,8 @@ def site_of(value: Value) -> Site | None:
 
 def made(value: Value) -> tuple[Site | None, str]:
     """The step that made a value."""
-    return site_of(value), (f"{value.name}: " if value.name else "") + value.meta.annotation
+    name = value.name or (value.op.site.expression if value.op and value.op.site.offset >= 0 else "")
+    return site_of(value), f"{name}: " * bool(name) + value.meta.annotation
 
 
 def made_in_order(*values: Value | None) -> list[tuple[Site | None, str]]:

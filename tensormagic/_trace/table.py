@@ -165,9 +165,15 @@ class TableBuilder:
         if shape not in bound.shapes:
             bound.shapes[_MOST_SHAPES - 1 :] = [shape]
         bound.trouble = self.trouble_in(tensor) or bound.trouble
-        if not shape and tensor.is_cpu and tensor.is_floating_point() and is_plain(tensor) and fits_storage(tensor):
-            with internals.unobserved():
-                bound.value = tensor.item()
+        if (
+            not shape
+            and tensor.is_cpu
+            and tensor.is_floating_point()
+            and is_plain(tensor)
+            and fits_storage(tensor)
+            and not internals.dispatch_mode_active()
+        ):
+            bound.value = tensor.detach().item()
 
     def _effect(self, row: _Row, name: str, tensor: torch.Tensor) -> str:
         op = self._history.value_of(tensor).op
@@ -250,8 +256,9 @@ def _signatures(value: Any) -> tuple[str, ...]:
 
 
 def effect_of(op: Op, result_memory: int) -> str:
-    if result_memory and any(value.memory == result_memory for value in op.inputs):
-        return "view"
+    for value in op.inputs:
+        if result_memory and value.memory == result_memory:
+            return "view"
     return "copy" if op.name in _MAY_COPY or op.name in ops.CONSTRUCTORS else "new"
 
 

@@ -13,8 +13,8 @@ from .._capture.recorder import Constant, Recorder
 from .._capture.sites import Site
 from .._faults import fault_notice
 from .failures import read_failure
-from .history import tensors_among
-from .records import Op
+from .history import PLAIN, tensors_among
+from .records import Op, Value
 from .run import Check, LiveCall, Run
 from .table import effect_of
 
@@ -78,17 +78,24 @@ class Watcher(Recorder):
         self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> LiveCall:
         history = self._run.history
-        tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
-        op = Op(
-            name,
-            site,
-            history.count,
-            tuple([history.value_of(tensor) for tensor in tensors]),
-            tuple([history.frozen(argument, name in ("getitem", "setitem")) for argument in args]),
-            {key: history.frozen(argument) for key, argument in kwargs.items()} if kwargs else None,
-            torch.is_grad_enabled(),
-            internals.next_node_number(),
-        )
+        tensors: list[torch.Tensor] = []
+        values: list[Value] = []
+        frozen: list[Any] = []
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(argument, torch.Tensor):
+                tensors.append(argument)
+                values.append(value := history.value_of(argument))
+                frozen.append(value)
+            elif type(argument) in PLAIN:
+                frozen.append(argument)
+            else:
+                tensors += (inside := tensors_among((argument,)))
+                values += map(history.value_of, inside)
+                frozen.append(history.frozen(argument, name in ("getitem", "setitem")))
+        op = Op(name, site, history.count, tuple(values), tuple(frozen[: len(args)]))
+        op.grad_enabled, op.first_node = torch.is_grad_enabled(), internals.next_node_number()
+        if kwargs:
+            op.kwargs = dict(zip(kwargs, frozen[len(args) :], strict=True))
         call = LiveCall(op, func, args, kwargs, tensors, _write_targets(name, args, kwargs, tensors))
         for hook in self._hooks_for(name, bool(call.written))[0]:
             hook(call)

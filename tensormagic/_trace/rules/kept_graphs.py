@@ -83,7 +83,12 @@ class KeptGraphs(Check):
                 is_state = operand.shape and value.op.name != "cat"  # x = x + f(x) is a computation, not a log.
                 if added.meta.requires_grad and not is_state and operand not in ancestors(added):
                     return value, next(
-                        (v for v in ancestors(added, most=4) if v.name and v.op and not v.is_parameter), added
+                        (
+                            v
+                            for v in ancestors(added, most=4)
+                            if v.name and v.op and v.meta.requires_grad and not v.is_parameter
+                        ),
+                        added,
                     )
         return None
 

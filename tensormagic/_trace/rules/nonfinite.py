@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy
 import torch
@@ -16,71 +13,29 @@ from ... import _torch_internals as internals
 from ..._capture import ops
 from ..._capture.sites import Site
 from ..._describe.poison import poison_in, poison_left_in
-from ..._live.autograd import leaf_of, op_name, saved_by
+from ..._live.autograd import leaf_of
 from ..._live.storage import is_plain
-from ..._render import words
 from ..._render.findings import Finding, Severity
 from ..offenders import offending_inputs
 from ..provenance import origin_of_values
 from ..records import Op, Value
 from ..run import Check, LiveCall, Run
 from ..story import finding
+from .nonfinite_backward import BackwardWatch
+from .nonfinite_origin import Origin, fix_for
 
-_FIXES = {
-    "log": "keep its input positive with `.clamp_min(1e-12)`, or use `log_softmax` or `logsigmoid`",
-    "sqrt": "keep its input above 0, with `.clamp_min(1e-12)`",
-    "div": "keep the denominator away from 0, with `.clamp_min(1e-12)`",
-    "exp": "subtract the maximum first, or use `softmax` or `logsumexp`",
-    "softmax": "leave at least one position of each row unmasked, or mask with a large finite number",
-    "std": "give it at least two values, or pass `correction=0`",
-    "acos": "clamp its input to just inside -1 and 1",
-    "mean": "check for an empty selection first",
-    "pow": "keep the base positive, or the exponent whole",
-    "mul": "0 times inf is NaN: select with `masked_fill` or `torch.where`",
-}
-_ALIKE = {
-    "log2": "log",
-    "log10": "log",
-    "rsqrt": "sqrt",
-    "var": "std",
-    "asin": "acos",
-    "reciprocal": "div",
-    "log_softmax": "softmax",
-}
 _DECISIONS = {"argmax", "argmin", "topk", "sort", "argsort", "multinomial"}
-# Backward nodes that only move values, so no NaN starts in them and a hook would be wasted.
-_HARMLESS_NODES = {
-    "TBackward0",
-    "ViewBackward0",
-    "TransposeBackward0",
-    "UnsafeViewBackward0",
-    "PermuteBackward0",
-    "AccumulateGrad",
-}
-
-
-@dataclass(eq=False)
-class _Origin:
-    """`site` is None for a value that was put there on purpose, such as a -inf mask."""
-
-    site: Site | None
-    poison: str
-    story: str = ""
-    fix: str = ""
-    became_nan: Site | None = None
 
 
 class NonFinite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._tainted: dict[int, _Origin] = {}  # By memory.
+        self._tainted: dict[int, Origin] = {}  # By memory.
         self._uninitialised: set[int] = set()
-        self._by_site: dict[tuple[Site | None, str], _Origin] = {}
-        self._reached: dict[_Origin, str] = {}
-        self._nodes: dict[int, Any] = {}  # Only while a backward runs.
-        self._handles: list[Any] = []
-        self._node_origins: dict[int, _Origin] = {}
-        self._bad_gradients: dict[int, tuple[weakref.ref[torch.Tensor], _Origin]] = {}
+        self._by_site: dict[tuple[Site | None, str], Origin] = {}
+        self._reached: dict[Origin, str] = {}
+        self._backward = BackwardWatch(run, self._tainted)
+        self._bad_gradients: dict[int, tuple[weakref.ref[torch.Tensor], Origin]] = {}
         self._scaler_in_use = False
         run.table.trouble_in = self._trouble_in
         if not run.settings.check_nan:
@@ -96,62 +51,47 @@ class NonFinite(Check):
     def before(self, call: LiveCall) -> None:
         if call.op.name in ops.BACKWARDS:
             self._reach(call.op.inputs[:1], call.tensors, "the loss")
-            for node in call.nodes():
-                if type(node).__name__ not in _HARMLESS_NODES:
-                    self._handles.append(
-                        node.register_hook(functools.partial(self._after_node, internals.node_number(node)))
-                    )
-            self._nodes = {internals.node_number(node): node for node in call.nodes()}
+            self._backward.start(call.nodes())
 
     def failed(self, call: LiveCall) -> None:
-        self.close()
+        self._backward.stop()
 
     def close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        self._nodes = {}
-        self._node_origins.clear()
+        self._backward.stop()
 
     def after(self, call: LiveCall) -> None:
         op = call.op
         if op.name in ops.BACKWARDS:
-            return self._after_backward(call)
-        self._scaler_in_use |= op.name.startswith("_amp_")
+            self._after_backward(call)
+        elif op.name.startswith("_amp_"):
+            self._scaler_in_use = True
+        elif op.effect in ("new", "copy", "write") and op.name != "grad":
+            for tensor in call.outputs:
+                self._check(call, tensor)
         if self._tainted and (op.name in ops.ESCAPES or op.name in _DECISIONS):
-            self._reach(op.inputs[:1], call.tensors, "a result", only_nan=op.name in _DECISIONS or op.name != "item")
-        if op.effect in ("view", "relabel", "none") or op.name == "grad":
-            return None
-        for position, tensor in enumerate(call.outputs):
-            memory = (
-                op.inputs[position].memory
-                if op.effect == "write" and "out" not in call.kwargs
-                else internals.memory_id(tensor)
-            )
-            if op.name in ops.UNINITIALISED:
-                self._tainted.pop(memory, None)
-                self._uninitialised.add(memory)
-                continue
-            if op.effect != "write" and self._uninitialised:
-                self._uninitialised.discard(memory)
-            if (op.site.in_optimizer and not op.inputs[:1]) or (
-                op.site.in_optimizer and not op.inputs[min(position, len(op.inputs) - 1)].is_parameter
-            ):
-                self._tainted.pop(memory, None) if op.effect != "write" else None
-                continue  # Only what an optimizer does to the parameters matters, and that halves the cost.
-            if not is_plain(tensor) and tensor.is_floating_point() and not tensor.is_meta:
-                self.run.skip("NaN and inf in sparse, nested or wrapper tensors, or on this device", op.site.line)
-            elif poison := poison_in(tensor):
-                self._tainted[memory] = self._origin(call, tensor, poison, memory)
-                if op.site.in_optimizer:
-                    self._reached.setdefault(self._tainted[memory], f"`{self.run.name(op.inputs[position])}`")
-            elif self._tainted and (op.effect != "write" or internals.view_base(tensor) is None):
-                self._tainted.pop(memory, None)
-        return None
+            self._reach(op.inputs[:1], call.tensors, "a result", only_nan=op.name != "item")
 
-    def _origin(self, call: LiveCall, output: torch.Tensor, poison: str, memory: int) -> _Origin:
+    def _check(self, call: LiveCall, output: torch.Tensor) -> None:
+        op, memory = call.op, internals.memory_id(output)
+        if op.name in ops.UNINITIALISED:
+            self._uninitialised.add(memory)
+        elif op.effect != "write":
+            self._uninitialised.discard(memory)
+        # Of an optimizer's work, only what it does to the parameters matters.
+        unchecked = op.name in ops.UNINITIALISED or (op.site.in_optimizer and type(output) is not torch.nn.Parameter)
+        if not unchecked and (poison := poison_in(output)):
+            self._tainted[memory] = origin = self._origin(call, output, poison, memory)
+            if op.site.in_optimizer:
+                self._reached.setdefault(origin, f"`{self.run.name(self.run.history.value_of(output))}`")
+        elif self._tainted and (op.effect != "write" or internals.view_base(output) is None):
+            self._tainted.pop(memory, None)
+        if self.run.table.row.runs == 1 and output.is_floating_point() and not (is_plain(output) or output.is_meta):
+            self.run.skip("NaN and inf in sparse, nested or wrapper tensors, or on this device", op.site.line)
+
+    def _origin(self, call: LiveCall, output: torch.Tensor, poison: str, memory: int) -> Origin:
         op, run = call.op, self.run
         overwritten = op.effect == "write"
-        inherited: list[tuple[str, _Origin]] = []
+        inherited: list[tuple[str, Origin]] = []
         for tensor, value in zip(call.tensors, op.inputs, strict=True):
             known = self._tainted.get(value.memory)
             if overwritten and value.memory == memory:
@@ -175,7 +115,7 @@ class NonFinite(Check):
         if deliberate or (
             unset and (op.name in ops.MOVES or op.name == "setitem" or any(f == "NaN" for f, _ in inherited))
         ):
-            return _Origin(None, poison)
+            return Origin(None, poison)
         if (op.site, poison) not in self._by_site:
             operands = [
                 (run.name(v), t)
@@ -185,10 +125,10 @@ class NonFinite(Check):
             name = op.name.removesuffix("_")
             story = f"`{op.site.expression}` on {op.site.words} makes {poison}"
             story += offending_inputs(name, output, poison, operands)
-            self._by_site[op.site, poison] = _Origin(op.site, poison, story, _fix_for(name))
+            self._by_site[op.site, poison] = Origin(op.site, poison, story, fix_for(name))
         return self._by_site[op.site, poison]
 
-    def _met_first_here(self, op: Op, tensor: torch.Tensor, value: Value, poison: str) -> _Origin:
+    def _met_first_here(self, op: Op, tensor: torch.Tensor, value: Value, poison: str) -> Origin:
         if (
             value.op
             and value.op.name == "grad"
@@ -196,13 +136,18 @@ class NonFinite(Check):
             and (bad := self._bad_gradients.get(value.parents[0].memory))
         ):
             return bad[1]
+        if bad := self._bad_gradients.get(value.memory):  # An optimizer has applied it.
+            self._reached.setdefault(bad[1], f"`{self.run.name(value)}`")
+            return bad[1]
         if poison == "inf" or value.memory in self._uninitialised:
-            return _Origin(None, poison)
+            return Origin(None, poison)
         source = origin_of_values(value)
         site, name = source.op.site if source.op else op.site, self.run.name(source)
         story = f"`{name}` already held NaN when {site.words} first used it"
         fix = "clean the data first, with `torch.nan_to_num` or a mask"
-        origin = self._by_site.setdefault((site, name), _Origin(site, poison, story, fix))
+        if site.in_optimizer:
+            story, fix = f"the optimizer on line {site.line} makes NaN in `{name}`", fix_for("")
+        origin = self._by_site.setdefault((site, name), Origin(site, poison, story, fix))
         self._tainted[value.memory] = origin
         return origin
 
@@ -219,62 +164,16 @@ class NonFinite(Check):
             ):
                 self._reached[origin] = f"`{value.name}`" if value.name else what
 
-    # Backward. Node hooks run on autograd's own threads too, where a mode would not.
-
-    def _after_node(self, number: int, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        with internals.without_torch_function():
-            for position, gradient in enumerate(made):
-                if gradient is not None and (poison := poison_in(gradient)):
-                    node = self._nodes[number]
-                    origin = self._node_origins.get(id(node)) or self._backward_origin(node, gradient, poison)
-                    self._pass_on(node.next_functions[position][0], origin)
-
-    def _pass_on(self, node: Any, origin: _Origin) -> None:
-        while node is not None:
-            self._node_origins.setdefault(id(node), origin)
-            node = node.next_functions[0][0] if type(node).__name__ in _HARMLESS_NODES and node.next_functions else None
-
-    def _backward_origin(self, node: Any, gradient: torch.Tensor, poison: str) -> _Origin:
-        run = self.run
-        op = run.history.maker_of(internals.node_number(node))
-        if op is None:
-            site = run.locator.line_site(run.statement.line if run.statement else run.locator.cell.first)
-            return _Origin(
-                site,
-                poison,
-                f"the backward of {op_name(node)}, from before this cell, makes {poison}",
-                _fix_for(op_name(node)),
-            )
-        saved = [s for s in saved_by(node) if s.tensor is not None and s.state == "kept"]
-        for entry in saved:  # The forward pass had the poison already, perhaps in a branch that `where` did not take.
-            origin = self._tainted.get(internals.memory_id(entry.tensor)) if entry.tensor is not None else None
-            if origin and origin.site and entry.tensor is not None and poison_in(entry.tensor):
-                return origin
-        if (op.site, "backward") not in self._by_site:
-            by_memory = {value.memory: run.name(value) for value in op.inputs}
-            operands = [
-                (
-                    by_memory.get(internals.memory_id(s.tensor), run.first_target(op.site.line) or op.site.expression),
-                    s.tensor,
-                )
-                for s in saved
-                if s.tensor is not None
-            ]
-            of = f" for {words.quoted(map(run.name, op.inputs), 2)}" if op.inputs else ""
-            story = f"the backward of `{op.site.expression}` on {op.site.words} makes {poison}{of}"
-            story += offending_inputs(op.name, gradient, poison, operands)
-            self._by_site[op.site, "backward"] = _Origin(op.site, poison, story, _fix_for(op.name.removesuffix("_")))
-        return self._by_site[op.site, "backward"]
-
     def _after_backward(self, call: LiveCall) -> None:
-        for node in call.nodes() if self._node_origins else ():
-            if (origin := self._node_origins.get(id(node))) and (leaf := leaf_of(node)) is not None:
+        origins = self._backward.origins
+        for node in call.nodes():
+            if origins and (origin := origins.get(id(node))) and (leaf := leaf_of(node)) is not None:
                 self._bad_gradients.setdefault(internals.memory_id(leaf), (weakref.ref(leaf), origin))
-        if call.op.name == "autograd_grad" and self._node_origins and any(map(poison_in, call.outputs)):
-            self._reached.setdefault(list(self._node_origins.values())[-1], "the gradient")
-        if any(type(node).__name__ == "CheckpointFunctionBackward" for node in call.nodes()):
-            self.run.skip("backward inside reentrant checkpointing", call.op.site.line)
-        self.close()
+            if type(node).__name__ == "CheckpointFunctionBackward":
+                self.run.skip("backward inside reentrant checkpointing", call.op.site.line)
+        if call.op.name == "autograd_grad" and origins and any(map(poison_in, call.outputs)):
+            self._reached.setdefault(list(origins.values())[-1], "the gradient")
+        self._backward.stop()
 
     def findings(self) -> Iterable[Finding]:
         run, fatal = self.run, None
@@ -311,9 +210,3 @@ class NonFinite(Check):
             failure.op.name in ("multinomial", "binary_cross_entropy", "bernoulli", "to_python")
             or failure.op.name.startswith("linalg")
         )
-
-
-def _fix_for(name: str) -> str:
-    return _FIXES.get(
-        _ALIKE.get(name, name), "keep its inputs in range; if they grow from step to step, lower the learning rate"
-    )

@@ -1,0 +1,52 @@
+"""The whole display, text and HTML, through the shell's formatter."""
+
+import subprocess
+import sys
+
+import lovely_tensors
+import torch
+from common import cell, extra_megabytes, ratio, row, seconds, start_shell
+
+LOAD = """
+import time, IPython
+shell = IPython.InteractiveShell.instance()
+started = time.perf_counter()
+shell.run_line_magic("load_ext", "tensormagic")
+print(time.perf_counter() - started)
+"""
+loads = sorted(float(subprocess.check_output([sys.executable, "-c", LOAD])) for _ in range(5))
+row("`%load_ext`", f"{loads[2] * 1e3:.0f} ms")
+
+shell = start_shell()
+show = shell.display_formatter.format
+
+small = torch.randn(3, 4)
+ratio("3 x 4", *seconds(lambda: show(small), lambda: repr(small), repeats=500), "`repr`")
+
+big = torch.randn(10_000, 10_000)
+show(big[:99])
+row("1e8 float32, extra memory", f"{extra_megabytes(lambda: show(big)):.0f} MB")
+ours, total = seconds(lambda: show(big), big.sum, repeats=15)
+ratio("1e8 float32", ours, total, "`t.sum()`")
+(lovely,) = seconds(lambda: repr(lovely_tensors.lovely(big)), repeats=2)
+row("1e8 float32, lovely-tensors", f"{lovely / ours:.0f}x our time ({lovely:.2f} s)")
+with_nans = big.clone()
+with_nans[::7, ::11] = torch.nan
+for name, other in {"bfloat16": big.bfloat16(), "transposed": big.T, "with NaNs in every chunk": with_nans}.items():
+    ratio(f"1e8 {name}", *seconds(lambda other=other: show(other), lambda: show(big)), "float32")
+ratio("Ten times the size: 1e8 against 1e7", *seconds(lambda: show(big), lambda: show(big[:1000])), "the time")
+
+view = small[1:]
+shell.user_ns.update({f"t{i}": torch.ones(2) for i in range(10_000)})
+row("A view, with 10,000 tensors in the namespace", f"{seconds(lambda: show(view))[0] * 1e3:.0f} ms")
+shell.reset()
+items = shell.user_ns["items"] = list(range(10**6))
+row("A view, with a list of a million in the namespace", f"{seconds(lambda: show(view))[0] * 1e3:.0f} ms")
+row("That list itself", f"{seconds(lambda: show(items))[0] * 1e3:.0f} ms")
+tensors = [small] * 10**6
+row("A list of a million tensors", f"{seconds(lambda: show(tensors))[0] * 1e3:.0f} ms")
+
+plain = cell(shell, "[1, 2]")
+(loaded,) = seconds(plain, repeats=2000)
+cell(shell, "%unload_ext tensormagic")()
+ratio("A cell with no tensor", loaded, seconds(plain, repeats=2000)[0], "the unloaded shell")

@@ -1,0 +1,54 @@
+"""%%tensor with its default checks, report included, against the same cell without it."""
+
+import warnings
+
+from common import DISTILGPT2, cell, extra_megabytes, peer, ratio, row, seconds, start_shell
+
+shell = start_shell()
+cell(shell, "x = torch.ones(4)")()
+CHAIN = "%%tensor -o report\nfor _ in range({}):\n    x = x + 1"
+cell(shell, CHAIN.format(10))()
+megabytes = extra_megabytes(cell(shell, CHAIN.format(10**6)))
+row("A million ops", f"{megabytes:.0f} MB, and a report of {len(repr(shell.user_ns['report']).splitlines())} lines")
+ratio(
+    "Ten times the ops: 300,000 against 30,000",
+    *seconds(cell(shell, CHAIN.format(300_000)), cell(shell, CHAIN.format(30_000)), repeats=2),
+    "the time",
+)
+
+cell(
+    shell,
+    """
+net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+opt = torch.optim.SGD(net.parameters(), lr=0.01)
+x, y = torch.randn(32, 8), torch.randn(32, 1)
+""",
+)()
+TINY = """
+for step in range(500):
+    opt.zero_grad()
+    loss = nn.functional.mse_loss(net(x), y)
+    loss.backward()
+    opt.step()
+"""
+traced, tiny = seconds(cell(shell, "%%tensor" + TINY), cell(shell, TINY))
+ratio("Training loop of tiny ops", traced, tiny, "the plain cell")
+
+cell(shell, DISTILGPT2)()
+STEP = "\nmodel.zero_grad()\nmodel(ids, labels=ids).loss.backward()\n"
+traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP))
+ratio("distilgpt2 forward and backward, 128 tokens", traced, step, "the plain cell")
+
+
+def slowdown(source: str, plain: float) -> str:
+    return f"{seconds(cell(shell, source), repeats=2)[0] / plain:.1f}x the plain cell"
+
+
+warnings.simplefilter("ignore")
+DEBUG = "from torch.utils._debug_mode import DebugMode\nwith DebugMode():"
+for name, source, plain in (("Tiny ops", TINY, tiny), ("distilgpt2", STEP, step)):
+    peer(f"{name}, torch's DebugMode", lambda s=source, p=plain: slowdown(DEBUG + s.replace("\n", "\n    "), p))
+cell(shell, "import torchlens")()
+LENS = "for step in range(50): torchlens.trace(net, x)"
+peer("Tiny ops, torchlens (forward only)", lambda: slowdown(LENS, tiny / 10))
+peer("distilgpt2, torchlens (forward only)", lambda: slowdown("torchlens.trace(model, ids);", step))

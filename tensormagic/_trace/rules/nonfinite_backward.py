@@ -1,0 +1,89 @@
+"""Follows NaN and inf through one backward pass. Node hooks run on autograd's own threads, where a mode would not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ... import _torch_internals as internals
+from ..._capture.sites import Site
+from ..._describe.poison import poison_in
+from ..._live.autograd import op_name, saved_by
+from ..._render import words
+from ..offenders import offending_inputs
+from ..records import Op
+from ..run import Run
+from .nonfinite_origin import Origin, fix_for
+
+# These only move values, so no NaN starts in them and a hook would be wasted.
+_HARMLESS = {
+    "TBackward0",
+    "ViewBackward0",
+    "TransposeBackward0",
+    "UnsafeViewBackward0",
+    "PermuteBackward0",
+    "AccumulateGrad",
+}
+
+
+class BackwardWatch:
+    def __init__(self, run: Run, forward_origins: Mapping[int, Origin]) -> None:
+        self.origins: dict[int, Origin] = {}  # By the id of each node that was handed a bad gradient.
+        self._run = run
+        self._forward_origins = forward_origins
+        self._by_site: dict[Site, Origin] = {}
+        self._nodes: list[Any] = []
+        self._handles: list[Any] = []
+
+    def start(self, nodes: list[Any]) -> None:
+        self._nodes = nodes
+        for index, node in enumerate(nodes):
+            if type(node).__name__ not in _HARMLESS:
+                self._handles.append(node.register_hook(functools.partial(self._after_node, index)))
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._nodes = []
+        self.origins.clear()
+
+    def _after_node(self, index: int, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
+        with internals.without_torch_function():
+            for position, gradient in enumerate(made):
+                if gradient is not None and (poison := poison_in(gradient)):
+                    node = self._nodes[index]
+                    origin = self.origins.get(id(node)) or self._origin_at(node, gradient, poison)
+                    self._pass_on(node.next_functions[position][0], origin)
+
+    def _pass_on(self, node: Any, origin: Origin) -> None:
+        while node is not None:
+            self.origins.setdefault(id(node), origin)
+            node = node.next_functions[0][0] if type(node).__name__ in _HARMLESS and node.next_functions else None
+
+    def _origin_at(self, node: Any, gradient: torch.Tensor, poison: str) -> Origin:
+        run = self._run
+        op = run.history.maker_of(internals.node_number(node))
+        if op is None:
+            story = f"the backward of {op_name(node)}, whose forward was not watched, makes {poison}"
+            return Origin(
+                run.locator.line_site(run.line or run.locator.cell.first), poison, story, fix_for(op_name(node))
+            )
+        saved = [entry.tensor for entry in saved_by(node) if entry.tensor is not None and entry.state == "kept"]
+        for tensor in saved:  # The forward pass had it already, perhaps in a branch that `where` did not take.
+            origin = self._forward_origins.get(internals.memory_id(tensor))
+            if origin and origin.site and poison_in(tensor):
+                return origin
+        if op.site not in self._by_site:
+            self._by_site[op.site] = Origin(op.site, poison, self._story(op, saved, gradient, poison), fix_for(op.name))
+        return self._by_site[op.site]
+
+    def _story(self, op: Op, saved: list[torch.Tensor], gradient: torch.Tensor, poison: str) -> str:
+        run = self._run
+        names = {value.memory: run.name(value) for value in op.inputs}
+        operands = [(names.get(internals.memory_id(tensor), op.site.expression), tensor) for tensor in saved]
+        story = f"the backward of `{op.site.expression}` on {op.site.words} makes {poison}"
+        story += f" for {words.quoted(names.values(), 2)}" * bool(names)
+        return story + offending_inputs(op.name, gradient, poison, operands)
