@@ -34,9 +34,21 @@ for step in range(500):
 traced, tiny = seconds(cell(shell, "%%tensor" + TINY), cell(shell, TINY))
 ratio("Training loop of tiny ops", traced, tiny, "the plain cell")
 
+cell(shell, "w, b = torch.zeros(8, 1, requires_grad=True), torch.zeros(1, requires_grad=True)")()
+BY_HAND = """
+for step in range(500):
+    loss = ((x @ w + b - y) ** 2).mean()
+    loss.backward()
+    with torch.no_grad():
+        w -= 0.01 * w.grad
+        b -= 0.01 * b.grad
+    w.grad = b.grad = None
+"""
+ratio("Tiny ops, updated by hand", *seconds(cell(shell, "%%tensor" + BY_HAND), cell(shell, BY_HAND)), "the plain cell")
+
 cell(shell, DISTILGPT2)()
 STEP = "\nmodel.zero_grad()\nmodel(ids, labels=ids).loss.backward()\n"
-traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP))
+traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP), repeats=15)
 ratio("distilgpt2 forward and backward, 128 tokens", traced, step, "the plain cell")
 
 

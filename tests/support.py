@@ -14,9 +14,15 @@ from IPython.utils.capture import capture_output
 from nbclient import NotebookClient
 from traitlets.config import Config
 
+from tensormagic._torch_internals import missing_for
+
 ROOT = Path(__file__).parent.parent
 IMPORTS = "import copy, numpy as np, torch, torch.nn as nn, torch.nn.functional as F\ntorch.manual_seed(0);"
 SENTENCE = "translate English to German: The house is wonderful and the garden is large."
+
+
+NO_SAVED_TENSORS = missing_for("saved tensors")
+needs_saved_tensors = pytest.mark.skipif(bool(NO_SAVED_TENSORS), reason=str(NO_SAVED_TENSORS))
 
 
 def missing(reason):

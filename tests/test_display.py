@@ -2,6 +2,7 @@
 
 import base64
 import html.parser
+import io
 import json
 import pickle
 import re
@@ -185,6 +186,12 @@ class Tags(html.parser.HTMLParser):
         self.seen.add(tag)
 
 
+class NoTorch(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith("torch")
+        return super().find_class(module, name)
+
+
 EVERY_MAGIC = [
     "%tensor -o report d",
     "%tensor -o report d[KEY]",
@@ -219,7 +226,7 @@ def test_every_report_is_plain_data_and_markup_stays_text(shell, cell):
     assert all("<script" not in svg and xml.dom.minidom.parseString(svg) for svg in pictures(ran.html).values())
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False)) == report.to_dict()
     assert len(report.to_frame())
-    assert b"torch" not in pickle.dumps(report).replace(b"torch.", b"")
+    assert repr(NoTorch(io.BytesIO(pickle.dumps(report))).load()) == ran.text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 import torch
+from support import needs_saved_tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -73,6 +74,7 @@ def svg_text(report):
     ]
 
 
+@needs_saved_tensors
 def test_a_student_can_follow_the_chain_rule():
     x = torch.tensor(2.0, requires_grad=True)
     y = x**2 + 3 * x
@@ -86,6 +88,7 @@ def test_names_come_out_as_typed():
     assert f"权重[{key!r}]" in svg_text(tm.graph(权重[key] * 2))
 
 
+@needs_saved_tensors
 def test_saved_bytes_count_each_storage_once(no_layout):
     x = torch.ones(100, requires_grad=True)
     h = x.exp()
@@ -93,6 +96,7 @@ def test_saved_bytes_count_each_storage_once(no_layout):
     assert (report.saved_bytes, report.saved_leaf_bytes) == (1200, 400)
 
 
+@needs_saved_tensors
 def test_overwritten_and_freed_are_marked_and_survive_folding(no_layout):
     x = h = torch.ones(2, requires_grad=True)
     for step in range(50):
@@ -152,6 +156,7 @@ def test_unusual_nodes_draw(op):
     assert op in svg_text(tm.graph(KINDS[op](torch.ones(4, requires_grad=True))))
 
 
+@needs_saved_tensors
 def test_drawing_runs_no_hook_and_no_forward(no_layout):
     calls = []
     x = torch.ones(2, requires_grad=True)
@@ -249,9 +254,9 @@ def test_a_recording_adds_lines_modules_and_inputs(shell):
 
 @pytest.mark.models
 def test_distilgpt2_fits_a_slide(distilgpt2):
-    model, ids = distilgpt2, torch.arange(16)[None]
-    block = model.transformer.h[0]
-    loss = model(ids, labels=ids).loss
+    ids = torch.arange(16)[None]
+    block = distilgpt2.transformer.h[0]
+    loss = distilgpt2(ids, labels=ids).loss
     report = tm.graph(loss)
     assert "h.0-5 GPT2Block x6" in repr(report) and "inferred" in repr(report) and block is not None
     assert len(report.boxes) <= 40 and int(re.search(r'height="(\d+)pt', report.svg)[1]) <= 1200
@@ -259,6 +264,6 @@ def test_distilgpt2_fits_a_slide(distilgpt2):
     assert all(part in expanded for part in ("h.1 GPT2Block", "attn GPT2Attention", "h.3-5 ")), expanded
     assert "transformer GPT2Model" in repr(tm.graph(loss, depth=1))
     focused = tm.graph(loss, focus="ln_f.weight")
-    assert [node.name for node in focused.nodes if node.kind == "leaf"] == ["model.transformer.ln_f.weight"]
+    assert [node.name for node in focused.nodes if node.kind == "leaf"] == ["distilgpt2.transformer.ln_f.weight"]
     with pytest.raises(ValueError, match=r"did you mean 'transformer\.wte'"):
         tm.graph(loss, expand="transfomer.wte")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import needs_saved_tensors
 
 import tensormagic as tm
 
@@ -127,6 +128,7 @@ def storages(shell, option=""):
     return {storage.holders[0].name: storage for storage in shell.ns["report"].storages}
 
 
+@needs_saved_tensors
 def test_memory_names_every_kind_of_holder(shell):
     shell.run("""
         model = nn.Linear(100, 100, bias=False)

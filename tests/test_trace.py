@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import needs_saved_tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -86,6 +87,7 @@ def test_calls_unfold_with_paths_and_shapes(shell):
     ]
 
 
+@needs_saved_tensors
 def test_a_cause_in_another_cell_gives_the_calling_line_and_the_exact_place(shell):
     shell.run("def spoil(h):\n    h *= 2")
     (found, *_) = shell.report(
@@ -336,7 +338,7 @@ def test_random_programs_end_the_same_way_and_the_table_is_true(shell):
 
 def test_an_ordinary_failing_cell_gets_its_operands(shell):
     shell.run(
-        "calls = []; x = torch.ones(2, 3); fc = nn.Linear(4, 1)\ndef f(batch): calls.append(1); return fc(batch['x'])"
+        "calls = []; x = torch.ones(2, 3); fc = nn.Linear(4, 1)\ndef f(batch):\n calls.append(1)\n return fc(batch['x'])"
     )
     text = shell.attempt("f({'x': x})").text
     assert "batch['x']  float32[2, 3]" in text and "fc.weight   float32[1, 4]" in text and "%%tensor" in text

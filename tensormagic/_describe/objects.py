@@ -11,7 +11,7 @@ from .. import _torch_internals as internals
 from .._faults import BadInput
 from .._live.aliases import AliasIndex
 from .._live.scope import user_variables
-from .._live.walk import Walk, is_module, is_record_type, is_tensor, tensors_in
+from .._live.walk import Walk, collector_paused, is_module, is_record_type, is_tensor, tensors_in
 from .._settings import Settings
 from .container import ContainerDescription, describe_container
 from .module import ModuleDescription, describe_module
@@ -38,6 +38,7 @@ def describe(value: Any, namespace: Mapping[str, Any], settings: Settings, name:
     return describe_container(value, members, complete, index, settings, most=_MOST_LISTED)
 
 
+@collector_paused()
 def annotate(
     value: Any,
     namespace: Mapping[str, Any],

@@ -19,8 +19,10 @@ def poison_in(tensor: torch.Tensor) -> str:
     if internals.dispatch_mode_active():  # A FLOP counter or selective checkpointing must not see our ops.
         with internals.without_dispatch_modes():
             return poison_in(tensor)
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    if math.isfinite((tensor.sum() if tensor.dim() else tensor).item()):
+    if not tensor.dim() and math.isfinite(tensor.item()):
+        return ""
+    tensor = tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor
+    if math.isfinite(tensor.sum().item()):
         return ""
     low, high = (extreme.item() for extreme in torch.aminmax(tensor))  # The sum may only have overflowed.
     return "NaN" if math.isnan(low) or math.isnan(high) else "inf" if math.isinf(low) or math.isinf(high) else ""

@@ -14,7 +14,7 @@ from .._faults import BadInput
 from .._live.autograd import grad_fn_of
 from .._live.modules import module_paths
 from .._live.scope import user_variables
-from .._live.walk import Found, best_names, is_module, is_tensor, tensors_in
+from .._live.walk import Found, best_names, collector_paused, is_module, is_tensor, tensors_in
 from .._settings import Settings, unknown
 from .draw import to_dot
 from .fold import Folder, Group
@@ -52,6 +52,7 @@ def roots_of(value: Any, name: str, settings: Settings) -> dict[str, torch.Tenso
     return roots
 
 
+@collector_paused()
 def graph_report(
     roots: Mapping[str, torch.Tensor],
     namespace: Mapping[str, Any],
@@ -83,7 +84,7 @@ def graph_report(
     options = replace(options, expand=[_full_path(path, graph) for path in options.expand])
     report = GraphReport(
         nodes=tuple(graph.nodes),
-        saved_bytes=graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
+        saved_bytes=None if notes[0] else graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
         saved_leaf_bytes=graph.saved_leaf_bytes,
         unreached=unreached,
         notes=tuple(filter(None, notes)),

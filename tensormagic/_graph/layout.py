@@ -31,8 +31,8 @@ def lay_out(dot: str, file_format: str, seconds: float) -> bytes:
     except subprocess.TimeoutExpired:
         raise LayoutFailed(f"the layout took more than {seconds:g} s") from None
     if done.returncode or not done.stdout:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise LayoutFailed(f"the layout engine failed: {reason}")
+        said = [text for text in done.stderr.decode(errors="replace").splitlines() if "Fontconfig" not in text]
+        raise LayoutFailed(f"the layout engine failed: {said[-1] if said else f'exit status {done.returncode}'}")
     return done.stdout
 
 

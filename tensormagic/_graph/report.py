@@ -35,12 +35,13 @@ class GraphReport(Report):
     """`nodes` is the whole graph; `boxes` and `arrows` are what was drawn. `svg` is empty if nothing was.
 
     `saved_bytes` counts each storage once; `saved_leaf_bytes` is the part of it that the leaves hold anyway.
+    It is None where this torch cannot tell.
     """
 
     nodes: tuple[Node, ...] = ()
     boxes: tuple[Box, ...] = ()
     arrows: tuple[Arrow, ...] = ()
-    saved_bytes: int = 0
+    saved_bytes: int | None = 0
     saved_leaf_bytes: int = 0
     unreached: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -67,7 +68,7 @@ class GraphReport(Report):
         if not self.nodes:
             return list(map(line, self.notes))
         ops, leaves = (sum(node.kind == kind for node in self.nodes) for kind in ("op", "leaf"))
-        saved = f"{words.size(self.saved_bytes)} saved for backward"
+        saved = "" if self.saved_bytes is None else f"{words.size(self.saved_bytes)} saved for backward"
         saved += f" ({words.size(self.saved_leaf_bytes)} of it in leaves)" * bool(self.saved_leaf_bytes)
         freed = any(node.mark == "freed" for node in self.nodes)
         state = "saved tensors were freed by backward" if freed and not self.saved_bytes else saved

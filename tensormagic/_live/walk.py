@@ -6,6 +6,8 @@ Only built-in containers' own methods and instance dictionaries are read, so no 
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +27,18 @@ _MOST_ITEMS = 200_000
 
 Step: TypeAlias = tuple[str, Any]  # How a child is reached: ("attribute", name), ("key", key) or ("value", position).
 Children: TypeAlias = Iterable[tuple[Step, Any]]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A long walk makes many short-lived objects, and each full collection that they set off scans all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Found(NamedTuple):
@@ -232,11 +246,12 @@ def _module_children(module: torch.nn.Module) -> Children:
 def tensors_in(value: object, name: str, budget: int) -> tuple[list[Found], bool]:
     """The tensors inside one object in reading order, and whether that is all of them."""
     walk = Walk({name: value}, budget)
-    order: dict[int, int] = {}
     found = [item for item in walk if is_tensor(item.value)]
-    # Breadth-first order puts shallow tensors first; sorting by lineage keeps each branch together.
-    keys = [[order.setdefault(id(step), len(order)) for step in item.lineage()] for item in found]
-    return [item for _, item in sorted(zip(keys, found, strict=True), key=lambda pair: pair[0])], walk.complete
+    if len({id(item.parent) for item in found}) > 1:
+        # Breadth-first order puts shallow tensors first; sorting by lineage keeps each branch together.
+        order: dict[int, int] = {}
+        found.sort(key=lambda item: [order.setdefault(id(step), len(order)) for step in item.lineage()])
+    return found, walk.complete
 
 
 def best_names(variables: Mapping[str, Any], budget: int) -> dict[int, Found]:

@@ -30,12 +30,10 @@ from .rules import CHECKS, ERROR_RULES
 from .run import Check, Run
 from .statements import Statement
 from .table import TableBuilder
-from .watcher import Watcher
+from .watcher import STEPS_IN_FULL, Watcher
 
 # Draws named tensors with the help of the recording. The graph feature is passed in, not imported.
 Draw: TypeAlias = Callable[[Mapping[str, torch.Tensor], Mapping[str, Any], Recorder], Report]
-
-_OPTIMIZER_STEPS_WATCHED = 10
 
 
 def with_block(frame: FrameType) -> Cell:
@@ -182,7 +180,7 @@ class TraceSession:
         run.statement, run.statement_first_op = statement, run.history.count
         run.table.start(statement)
         self.wants_calls = run.table.row.runs == 1
-        self.has_seen_enough = run.table.row.runs > _OPTIMIZER_STEPS_WATCHED and not self._with_ops
+        self.has_seen_enough = run.table.row.runs > STEPS_IN_FULL and not self._with_ops
         made_by = statement.constructor
         run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
         if statement.mutated:

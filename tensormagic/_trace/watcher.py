@@ -18,6 +18,9 @@ from .records import Op, Value
 from .run import Check, LiveCall, Run
 from .table import effect_of
 
+# A loop's bookkeeping (its optimizer's ops, and reading or clearing `.grad`) is the same at every step.
+STEPS_IN_FULL = 10
+
 
 class Watcher(Recorder):
     def __init__(self, run: Run, checks: Sequence[Check]) -> None:
@@ -28,7 +31,10 @@ class Watcher(Recorder):
         self._broken = False
 
     def run(self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._broken or (site.in_optimizer and name == "grad"):
+        is_routine = name in ("grad", "set_grad") and (
+            self._run.table.row.runs > STEPS_IN_FULL or (site.in_optimizer and name == "grad")
+        )
+        if self._broken or is_routine:
             return func(*args, **kwargs)
         if internals.inside_transform():
             self._run.skip("torch.func transform", site.line)

@@ -1,0 +1,42 @@
+"""The examples in the docs run, and print what the docs say. The docs list every setting and kind of finding."""
+
+import dataclasses
+import re
+
+import pytest
+from support import NO_SAVED_TENSORS, ROOT, read_cases
+
+from tensormagic._settings import Settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run_and_print_what_is_shown(shell, page):
+    for code, shown in EXAMPLE.findall(page.read_text()):
+        if NO_SAVED_TENSORS and "sav" in shown:
+            continue
+        ran = shell.attempt(code)
+        assert (ran.error is None) == (not shown.startswith("error  ")), (code, ran.printed)
+        actual = " ".join((ran.text + ran.printed).split())
+        for part in shown.split("..."):
+            assert " ".join(part.split()) in actual, ran.text
+
+
+def test_every_setting_is_listed_with_its_default():
+    listed = dict(re.findall(r"^\| `(\w+)` \| `(.*?)` \|", (ROOT / "docs" / "magics.md").read_text(), re.MULTILINE))
+    assert listed == {field.name: repr(field.default) for field in dataclasses.fields(Settings)}
+
+
+def test_every_tested_kind_of_finding_is_listed():
+    kinds = {case.values[0].words[0] for case in read_cases("bugs.txt")}
+    kinds |= {case.values[0].words[2] for case in read_cases("precision.txt")}
+    assert kinds <= set(re.findall(r"`(\w+)`", (ROOT / "docs" / "findings.md").read_text()))
+
+
+def test_links_between_pages_resolve():
+    targets = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert targets and [target for target in targets if not target.exists()] == []
