@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -15,10 +15,12 @@ from torch.utils import _python_dispatch
 
 from_c: Any = torch._C
 DispatchMode = _python_dispatch.TorchDispatchMode
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c.DisableTorchFunction
 with_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c._EnableTorchFunction
+without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 
 # What each feature needs beyond the calls that every supported torch has.
 _NEEDS = {
@@ -43,25 +45,23 @@ class unobserved:
     """Run our own ops unseen by autograd, autocast, subclass overrides and anyone's modes."""
 
     def __enter__(self) -> None:
-        self._guards = [without_torch_function(), torch.no_grad(), from_c._DisableAutocast()]
-        if from_c._len_torch_dispatch_stack():
-            self._guards.append(_python_dispatch._disable_current_modes())
-        for guard in self._guards:
-            guard.__enter__()
+        self._entered: list[Any] = []
+        guards: list[Callable[[], Any]] = [without_torch_function, torch.no_grad, from_c._DisableAutocast]
+        try:
+            for make in [*guards, without_dispatch_modes] if dispatch_mode_active() else guards:
+                (guard := make()).__enter__()
+                self._entered.append(guard)
+        except BaseException:  # An interrupt must not leave autograd off.
+            self.__exit__()
+            raise
 
     def __exit__(self, *details: object) -> None:
-        while self._guards:
-            self._guards.pop().__exit__(None, None, None)
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
 
 
 def dispatch_mode_active() -> bool:
     return bool(from_c._len_torch_dispatch_stack())
-
-
-@contextlib.contextmanager
-def without_dispatch_modes() -> Iterator[None]:
-    with _python_dispatch._disable_current_modes():
-        yield
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
@@ -173,6 +173,14 @@ def memory_id(tensor: torch.Tensor) -> int:
     try:
         return int(from_c._storage_address(tensor))
     except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def first_address(tensor: torch.Tensor) -> int:
+    """Where an ordinary tensor's first element is, or 0 if that cannot be had cheaply and harmlessly."""
+    try:
+        return tensor.const_data_ptr() if type(tensor) in _ORDINARY else 0  # type: ignore[attr-defined,unused-ignore]
+    except (AttributeError, RuntimeError):
         return 0
 
 

@@ -2,6 +2,7 @@ import os
 import sys
 
 os.environ["TENSORMAGIC_STRICT"] = "1"  # Our own faults raise, here and in every kernel that a test starts.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and spinning threads starve each other.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import pytest

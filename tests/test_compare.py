@@ -59,7 +59,7 @@ def test_the_users_world_is_as_it_was(shell):
                 [(t.dtype, t.tolist()) for t in tensors], log, arr.tolist(), peek(), model.training,
                 torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(), torch.from_numpy,
                 torch.get_default_dtype(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark,
-                torch.get_float32_matmul_precision(),
+                torch.get_float32_matmul_precision(), torch.get_default_device(),
             )
     """)
     before, names = repr(shell.ns["world"]()), set(shell.ns)
@@ -69,7 +69,7 @@ def test_the_users_world_is_as_it_was(shell):
         torch.manual_seed(5); torch.set_grad_enabled(False); torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("medium")
         print("once"); display("shown once")
-        del counter
+        del counter; torch.set_default_device("meta")
     """
     for ending in ("y = x", "raise ValueError", "if x.dtype == torch.half: raise KeyboardInterrupt"):
         shell.report("%%tensor_compare", f"{body}    {ending}")

@@ -128,7 +128,8 @@ LONG_CELLS = {
 
 @pytest.mark.parametrize("name", LONG_CELLS)
 def test_after_an_interrupt_the_next_cell_works(kernel, name):
-    assert kernel(LONG_CELLS[name], interrupt_at="go")[0] == "KeyboardInterrupt"
+    for _ in range(5):  # Each lands somewhere else.
+        assert kernel(LONG_CELLS[name], interrupt_at="go")[0] == "KeyboardInterrupt"
     state = """
 import sys
 modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()

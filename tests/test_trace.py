@@ -123,6 +123,15 @@ def test_nothing_is_left_behind(shell, error):
     assert report.error.startswith(error) and report.lines[0].tensors
 
 
+@pytest.mark.parametrize("where", ["watcher.effect_of", "rules.nonfinite_backward.poison_in", "table.facts_of"])
+def test_a_fault_of_ours_never_stops_the_cell(shell, monkeypatch, where):
+    monkeypatch.delenv("TENSORMAGIC_STRICT")
+    monkeypatch.setattr(f"tensormagic._trace.{where}", lambda *arguments: 1 / 0)
+    report = shell.report("%%tensor", "w = torch.ones(2, requires_grad=True)\nw.exp().sum().backward()")
+    assert shell.last.error is None and shell.ns["w"].grad is not None
+    assert ["ZeroDivisionError" in region for region in report.unwatched] == [True]
+
+
 def test_run_cell_magic_and_nesting_work(shell):
     shell.ip.run_cell_magic("tensor", "-o direct", "a = torch.ones(2)")
     shell.run("%%time\n%%tensor -o timed\nb = torch.ones(3)")
@@ -337,9 +346,8 @@ def test_random_programs_end_the_same_way_and_the_table_is_true(shell):
 
 
 def test_an_ordinary_failing_cell_gets_its_operands(shell):
-    shell.run(
-        "calls = []; x = torch.ones(2, 3); fc = nn.Linear(4, 1)\ndef f(batch):\n calls.append(1)\n return fc(batch['x'])"
-    )
+    shell.run("calls = []; x = torch.ones(2, 3); fc = nn.Linear(4, 1)")
+    shell.run("def f(batch):\n calls.append(1)\n return fc(batch['x'])")
     text = shell.attempt("f({'x': x})").text
     assert "batch['x']  float32[2, 3]" in text and "fc.weight   float32[1, 4]" in text and "%%tensor" in text
     assert shell.ns["calls"] == [1]

@@ -25,6 +25,7 @@ def environment(variant: Variant) -> Iterator[None]:
         restore(random.setstate, random.getstate())
         restore(numpy.random.set_state, numpy.random.get_state())
         restore(torch.set_default_dtype, torch.get_default_dtype())
+        restore(_restore_default_device, torch.get_default_device())
         restore(torch.set_grad_enabled, torch.is_grad_enabled())
         restore(
             _restore_determinism,
@@ -54,6 +55,11 @@ def environment(variant: Variant) -> Iterator[None]:
 
         torch.from_numpy = from_numpy_in_variant  # type: ignore[assignment]  # No mode sees this call.
         yield
+
+
+def _restore_default_device(device: torch.device) -> None:
+    if torch.get_default_device() != device:
+        torch.set_default_device(None if device.type == "cpu" else device)
 
 
 def _restore_determinism(enabled: bool, warn_only: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ class PeakMemory:
     def __init__(self, device: torch.device, inputs: Iterable[torch.Tensor]) -> None:
         self.peak = self._live = 0
         self._device_type = device.type
-        self._storages: dict[int, weakref.finalize[..., Any]] = {}
+        self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._freed: dict[int, object] = {}  # Filled by callbacks that run no Python code, and so lose no interrupt.
         self._gauge = None
         self.count(inputs)
         self._gauge = devices.allocation_gauge(device)
@@ -32,6 +34,8 @@ class PeakMemory:
         if self._gauge:
             self.peak = max(self.peak, self._gauge() - self._others)
             return
+        while self._freed:
+            self._live -= self._storages.pop(self._freed.popitem()[0])[1]
         for tensor in tensors:
             if tensor.device.type != self._device_type:
                 continue
@@ -39,17 +43,12 @@ class PeakMemory:
             owner = tensor.untyped_storage() if is_plain(tensor) else tensor
             if id(owner) not in self._storages and (owner is not tensor or tensor.layout is torch.strided):
                 nbytes = owner.nbytes if isinstance(owner, torch.Tensor) else owner.nbytes()
-                self._storages[id(owner)] = weakref.finalize(owner, self._release, id(owner), nbytes)
+                self._storages[id(owner)] = weakref.ref(owner, partial(self._freed.__setitem__, id(owner))), nbytes
                 self._live += nbytes
         self.peak = max(self.peak, self._live)
 
-    def _release(self, key: int, nbytes: int) -> None:
-        self._live -= nbytes
-        self._storages.pop(key, None)
-
     def close(self) -> None:
-        while self._storages:
-            self._storages.popitem()[1].detach()
+        self._storages.clear()
 
 
 class Observer(internals.DispatchMode):

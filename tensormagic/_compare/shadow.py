@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -277,7 +278,7 @@ class Shadow:
 
     def _attach(self, tensor: torch.Tensor, twin: Twin) -> Twin:
         key = internals.memory_id(tensor)
-        self._twins[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._twins.pop(key, None)), twin
+        self._twins[key] = weakref.ref(tensor.untyped_storage(), partial(self._twins.pop, key)), twin
         return twin
 
     def _own_twin(self, tensor: torch.Tensor) -> Twin:

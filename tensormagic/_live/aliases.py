@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from .. import _torch_internals as internals
 from .autograd import grad_of
-from .storage import Buffer, Region, Relation, buffer_of, parts_of, region_of, relation
+from .storage import Buffer, Region, Relation, buffer_of, is_plain, parts_of, region_of, relation
 from .walk import Found, Walk, is_module, is_tensor
 
 # "alone" means that nothing else at all, named or not, uses the storage.
@@ -33,7 +33,8 @@ class AliasIndex:
         with internals.without_torch_function():
             grads = [(grad_of(f.value), f) for f in self._found if is_tensor(f.value) and f.value.requires_grad]
         self._found += [Found(grad, owner, ("attribute", "grad")) for grad, owner in grads if grad is not None]
-        self._buffers: list[tuple[Buffer, Found, Any]] | None = None
+        self._addresses: list[int] | None = None
+        self._parts: dict[int, list[tuple[Buffer, Found, Any]]] = {}
 
     def sharers(self, tensor: Any) -> list[Sharer]:
         """Every name for this very object, then everything else that shares its storage."""
@@ -46,7 +47,7 @@ class AliasIndex:
                 return sharers
             others: dict[int, Sharer] = {}
             for region in regions:
-                for buffer, found, part in self._all_buffers():
+                for buffer, found, part in self._candidates(tensor, region.buffer):
                     if found.value is not tensor and buffer.meets(region.buffer) and (theirs := region_of(part)):
                         how = relation(region, theirs)
                         if how and (id(found) not in others or how == "overlaps"):
@@ -61,16 +62,18 @@ class AliasIndex:
                 return "alone"
         return "complete" if self._walk_complete else "cut short"
 
-    def _all_buffers(self) -> list[tuple[Buffer, Found, Any]]:
-        if self._buffers is None:
-            self._buffers = []
-            for found in self._found:
-                value = found.value
-                if buffer := buffer_of(value):
-                    self._buffers.append((buffer, found, value))
-                elif is_tensor(value):
-                    self._buffers += [(b, found, part) for part in parts_of(value) if (b := buffer_of(part))]
-        return self._buffers
+    def _candidates(self, tensor: Any, buffer: Buffer) -> Iterator[tuple[Buffer, Found, Any]]:
+        """Memory that torch allocated holds all of every alias, so most tensors are ruled out by one address."""
+        if self._addresses is None:
+            self._addresses = [internals.first_address(found.value) for found in self._found]
+        is_whole = buffer.address and is_tensor(tensor) and is_plain(tensor) and tensor.untyped_storage().resizable()
+        start, end = (buffer.address, buffer.address + buffer.nbytes) if is_whole else (0, 1 << 64)
+        for found, address in zip(self._found, self._addresses, strict=True):
+            if not address or start <= address < end:
+                if id(found) not in self._parts:
+                    parts = parts_of(found.value) if is_tensor(found.value) else [found.value]
+                    self._parts[id(found)] = [(theirs, found, part) for part in parts if (theirs := buffer_of(part))]
+                yield from self._parts[id(found)]
 
 
 def _certainly_alone(tensor: Any) -> bool:

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -200,11 +201,16 @@ class TensorMagics(Magics):
         )
         with self._usage_errors():
             comparison = Comparison(self._settings(), chosen)
+            source, filename = register_source(self.shell, cell)
             try:
-                comparison.run(cell_program(*register_source(self.shell, cell), namespace), namespace)
-            except BaseException as error:
-                hide_our_frames(error.__traceback__)
+                comparison.run(cell_program(source, filename, namespace), namespace)
+            except (BadInput, SyntaxError):
                 raise
+            except Exception as error:
+                if any(frame.f_code.co_filename == filename for frame, _ in traceback.walk_tb(error.__traceback__)):
+                    hide_our_frames(error.__traceback__)
+                    raise
+                print(fault_notice("finish this comparison", error), file=sys.stderr)
             finally:
                 if options.output:
                     namespace[options.output] = comparison.report

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -49,8 +49,7 @@ def _may_hold_tensors(items: Any) -> bool:
 
 
 class _Link(weakref.ref[torch.Tensor]):
-    __slots__ = ("key", "name", "value")
-    key: int
+    __slots__ = ("name", "value")
     name: str | None
     value: Value | None
 
@@ -169,9 +168,7 @@ class History:
     def _link(self, tensor: torch.Tensor) -> _Link:
         link = self._links.get(id(tensor))
         if link is None:
-            link = self._links[id(tensor)] = _Link(tensor, self._drop)
-            link.key, link.name, link.value = id(tensor), None, None
+            # Python swallows an interrupt that lands in a callback, so this one runs no Python code.
+            link = self._links[id(tensor)] = _Link(tensor, partial(self._links.pop, id(tensor)))
+            link.name = link.value = None
         return link
-
-    def _drop(self, link: Any) -> None:
-        self._links.pop(link.key, None)

@@ -10,6 +10,7 @@ import torch
 
 from .. import _torch_internals as internals
 from .._capture.sites import Locator
+from .._faults import fault_notice
 from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
 from .._render.findings import Finding
 from .._settings import Settings
@@ -31,6 +32,7 @@ class LiveCall:
     written: list[torch.Tensor]
     result: Any = None
     outputs: Sequence[torch.Tensor] = ()
+    after: Sequence[Callable[[LiveCall], None]] = ()
     _nodes: list[Any] | None = None
 
     def nodes(self) -> list[Any]:
@@ -58,6 +60,7 @@ class Run:
     failure: Failure | None = None  # At the end, only a failure that stopped the cell.
     error: BaseException | None = None
     error_line: int | None = None
+    broken: bool = False
     backwards: list[Op] = field(default_factory=list)  # The latest few that finished.
     unwatched: dict[str, set[int]] = field(default_factory=dict)
 
@@ -67,6 +70,18 @@ class Run:
 
     def skip(self, region: str, line: int | None) -> None:
         self.unwatched.setdefault(region, set()).update(filter(None, [line]))
+
+    def guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """Do some of our work in the middle of the user's. A fault of ours ends the watching, never their cell."""
+        if self.broken:
+            return None
+        try:
+            with internals.without_torch_function():
+                return step(*arguments)
+        except Exception as error:
+            self.broken = True
+            self.skip(f"the rest of the cell: {fault_notice('keep watching', error)}", self.line)
+            return None
 
     def statement_that_set(self, name: str) -> Statement | None:
         """The last statement of the cell that ran and bound this name."""
@@ -94,11 +109,17 @@ class Check:
     Hooks run with torch function overrides off. Ops on tensors belong inside `unobserved()`.
     """
 
+    watches_every_step = True  # False where a loop's first steps show all there is to see.
+
     def __init__(self, run: Run) -> None:
         self.run = run
 
     def watches(self, name: str, writes: bool) -> bool:
-        """Whether `before` and `after` should be called for this kind of op."""
+        """Whether `after` should be called for this kind of op."""
+        return False
+
+    def watches_before(self, name: str, writes: bool) -> bool:
+        """Whether `before` should be called for this kind of op."""
         return False
 
     def before(self, call: LiveCall) -> None:

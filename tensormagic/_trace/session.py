@@ -120,7 +120,7 @@ class TraceSession:
         ):
             run.failure = None
         if error is not None:
-            run.failure = run.failure or self._watcher.guarded(read_refusal, error, run)
+            run.failure = run.failure or self._run.guarded(read_refusal, error, run)
             cell = run.locator.cell
             steps = traceback.walk_tb(error.__traceback__)
             lines = [
@@ -183,23 +183,23 @@ class TraceSession:
         self.has_seen_enough = run.table.row.runs > STEPS_IN_FULL and not self._with_ops
         made_by = statement.constructor
         run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
-        if statement.mutated:
+        if statement.mutated and not self.has_seen_enough:
             for check in self._on_start:
-                self._watcher.guarded(check.statement_started, statement)
+                self._run.guarded(check.statement_started, statement)
 
     def statement_ended(self, statement: Statement, completed: bool) -> None:
         self.wants_calls = False
-        if completed and statement.mutated:
+        if completed and statement.mutated and not self.has_seen_enough:
             for check in self._on_end:
-                self._watcher.guarded(check.statement_ended, statement)
-        self._watcher.guarded(self._run.table.end, statement, completed)
+                self._run.guarded(check.statement_ended, statement)
+        self._run.guarded(self._run.table.end, statement, completed)
         self._run.history.start_statement(None)
 
     def call_started(self, frame: FrameType) -> bool:
-        return bool(self._watcher.guarded(self._run.table.call_started, frame))
+        return bool(self._run.guarded(self._run.table.call_started, frame))
 
     def call_ended(self, result: Any) -> None:
-        self._watcher.guarded(self._run.table.call_ended, result)
+        self._run.guarded(self._run.table.call_ended, result)
 
     def step_aside(self, region: str) -> None:
         self._watcher.pause()

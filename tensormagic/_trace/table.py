@@ -127,7 +127,7 @@ class TableBuilder:
                 self._bind(row, name, value, namespace, index)
             elif row.runs <= 2 and type(value) not in (int, float, str, type(None)):
                 self._bind_members(row, name, value, namespace, index)
-        if 0 < len(row.written) <= 2:
+        if 0 < len(row.written) <= 2 and not (statement.targets and row.bound):
             for name in row.written:
                 if is_tensor(value := namespace.get(name)):
                     self._bind(row, name, value, namespace, index)

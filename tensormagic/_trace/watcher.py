@@ -11,7 +11,6 @@ from .. import _torch_internals as internals
 from .._capture import ops
 from .._capture.recorder import Constant, Recorder
 from .._capture.sites import Site
-from .._faults import fault_notice
 from .failures import read_failure
 from .history import PLAIN, tensors_among
 from .records import Op, Value
@@ -21,33 +20,34 @@ from .table import effect_of
 # A loop's bookkeeping (its optimizer's ops, and reading or clearing `.grad`) is the same at every step.
 STEPS_IN_FULL = 10
 
+Hooks = tuple[list[Callable[[LiveCall], None]], list[Callable[[LiveCall], None]]]
+
 
 class Watcher(Recorder):
     def __init__(self, run: Run, checks: Sequence[Check]) -> None:
         super().__init__(run.locator)
         self._run = run
         self._checks = checks
-        self._hooks: dict[tuple[str, bool], tuple[list[Any], list[Any]]] = {}
-        self._broken = False
+        self._hooks: dict[tuple[str, bool, bool], Hooks] = {}
 
     def run(self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_routine = name in ("grad", "set_grad") and (
             self._run.table.row.runs > STEPS_IN_FULL or (site.in_optimizer and name == "grad")
         )
-        if self._broken or is_routine:
+        if self._run.broken or is_routine:
             return func(*args, **kwargs)
         if internals.inside_transform():
             self._run.skip("torch.func transform", site.line)
             return func(*args, **kwargs)
-        call = self.guarded(self._before, func, name, site, args, kwargs)
+        call = self._run.guarded(self._before, func, name, site, args, kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
             if call is not None:
-                self.guarded(self._failed, call, error)
+                self._run.guarded(self._failed, call, error)
             raise
         if call is not None:
-            self.guarded(self._after, call, result)
+            self._run.guarded(self._after, call, result)
         return result
 
     def constant_operands(self) -> dict[int, list[Constant]]:
@@ -59,26 +59,13 @@ class Watcher(Recorder):
             if op.result and op.result.requires_grad
         }
 
-    def guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """A fault of ours ends the watching, never the user's cell."""
-        if self._broken:
-            return None
-        try:
-            with internals.without_torch_function():
-                return step(*arguments)
-        except Exception as error:
-            self._broken = True
-            self._run.unwatched[f"the rest of the cell: {fault_notice('keep watching', error)}"] = set()
-            return None
-
-    def _hooks_for(self, name: str, writes: bool) -> tuple[list[Any], list[Any]]:
-        if (name, writes) not in self._hooks:
-            wanted = [check for check in self._checks if check.watches(name, writes)]
-            self._hooks[name, writes] = (
-                [check.before for check in wanted if type(check).before is not Check.before],
-                [check.after for check in wanted if type(check).after is not Check.after],
-            )
-        return self._hooks[name, writes]
+    def _hooks_for(self, name: str, writes: bool, late: bool) -> Hooks:
+        checks = [check for check in self._checks if check.watches_every_step or not late]
+        hooks = self._hooks[name, writes, late] = (
+            [check.before for check in checks if check.watches_before(name, writes)],
+            [check.after for check in checks if check.watches(name, writes)],
+        )
+        return hooks
 
     def _before(
         self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]
@@ -103,7 +90,13 @@ class Watcher(Recorder):
         if kwargs:
             op.kwargs = dict(zip(kwargs, frozen[len(args) :], strict=True))
         call = LiveCall(op, func, args, kwargs, tensors, _write_targets(name, args, kwargs, tensors))
-        for hook in self._hooks_for(name, bool(call.written))[0]:
+        kind = (
+            name,
+            bool(call.written),
+            self._run.history.runs_at(site) > STEPS_IN_FULL and self._run.table.row.runs > STEPS_IN_FULL,
+        )
+        before, call.after = self._hooks.get(kind) or self._hooks_for(*kind)
+        for hook in before:
             hook(call)
         return call
 
@@ -134,7 +127,7 @@ class Watcher(Recorder):
             self._run.backwards[:] = [*self._run.backwards[-7:], op]
             if op.name == "backward":
                 self._run.table.add_gradients(call.leaves)
-        for hook in self._hooks[op.name, bool(call.written)][1]:
+        for hook in call.after:
             hook(call)
 
     def _failed(self, call: LiveCall, error: Exception) -> None:

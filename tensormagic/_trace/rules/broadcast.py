@@ -35,6 +35,8 @@ def _crossed(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 
 class AccidentalBroadcast(Check):
+    watches_every_step = False
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._crossings: dict[Site, tuple[Op, Value, Value]] = {}

@@ -17,6 +17,8 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class SilentFloat64(Check):
+    watches_every_step = False
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._promotions: dict[object, tuple[Op, Value, Value, Value]] = {}

@@ -34,8 +34,11 @@ class IntegerWrap(Check):
     def watches(self, name: str, writes: bool) -> bool:
         return name.removesuffix("_") in _ARITHMETIC or name in ops.CASTS
 
+    def watches_before(self, name: str, writes: bool) -> bool:
+        return writes and self.watches(name, writes)
+
     def before(self, call: LiveCall) -> None:
-        if call.written and call.op.inputs[0].meta.dtype in _INTEGERS:
+        if call.op.inputs[0].meta.dtype in _INTEGERS:
             self._exact = self._in_float64(call)
 
     def after(self, call: LiveCall) -> None:

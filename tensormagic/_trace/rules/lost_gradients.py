@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class LostGradients(Check):
         self._stepped: set[int] = set()
         self._idle_steps: dict[Site, tuple[list[Value], bool]] = {}
         self._cleared_at: Site | None = None
-        self._hook = register_optimizer_step_pre_hook(self._before_step)
+        self._hook = register_optimizer_step_pre_hook(partial(run.guarded, self._before_step))
 
     def close(self) -> None:
         self._hook.remove()
@@ -65,10 +66,9 @@ class LostGradients(Check):
         if site is None or has_closure or not self._backwards or self._steps.get(site, 0) >= _STEPS_CHECKED:
             return
         self._steps[site] = self._steps.get(site, 0) + 1
-        with internals.without_torch_function():
-            held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-            idle = [self.run.history.value_of(p) for p in held if p.grad is None]
-            self._stepped.update(map(internals.memory_id, held))
+        held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        idle = [self.run.history.value_of(p) for p in held if p.grad is None]
+        self._stepped.update(map(internals.memory_id, held))
         if self._steps[site] == 1 and idle:
             self._idle_steps[site] = idle, len(idle) == len(held)
             if len(idle) == len(held) and self._cleared_at and any(v.memory in self._reached for v in idle):

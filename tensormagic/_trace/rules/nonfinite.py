@@ -44,14 +44,16 @@ class NonFinite(Check):
     def watches(self, name: str, writes: bool) -> bool:
         return self.run.settings.check_nan
 
+    def watches_before(self, name: str, writes: bool) -> bool:
+        return self.run.settings.check_nan and name in ops.BACKWARDS
+
     def _trouble_in(self, tensor: torch.Tensor) -> str:
         origin = self._tainted.get(internals.memory_id(tensor)) if self._tainted else None
         return f"has {poison}" if origin and origin.site and (poison := poison_left_in(tensor)) else ""
 
     def before(self, call: LiveCall) -> None:
-        if call.op.name in ops.BACKWARDS:
-            self._reach(call.op.inputs[:1], call.tensors, "the loss")
-            self._backward.start(call.nodes())
+        self._reach(call.op.inputs[:1], call.tensors, "the loss")
+        self._backward.start(call.nodes())
 
     def failed(self, call: LiveCall) -> None:
         self._backward.stop()

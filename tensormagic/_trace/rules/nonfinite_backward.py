@@ -42,7 +42,7 @@ class BackwardWatch:
         self._nodes = nodes
         for index, node in enumerate(nodes):
             if type(node).__name__ not in _HARMLESS:
-                self._handles.append(node.register_hook(functools.partial(self._after_node, index)))
+                self._handles.append(node.register_hook(functools.partial(self._run.guarded, self._after_node, index)))
 
     def stop(self) -> None:
         while self._handles:
@@ -51,12 +51,11 @@ class BackwardWatch:
         self.origins.clear()
 
     def _after_node(self, index: int, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        with internals.without_torch_function():
-            for position, gradient in enumerate(made):
-                if gradient is not None and (poison := poison_in(gradient)):
-                    node = self._nodes[index]
-                    origin = self.origins.get(id(node)) or self._origin_at(node, gradient, poison)
-                    self._pass_on(node.next_functions[position][0], origin)
+        for position, gradient in enumerate(made):
+            if gradient is not None and (poison := poison_in(gradient)):
+                node = self._nodes[index]
+                origin = self.origins.get(id(node)) or self._origin_at(node, gradient, poison)
+                self._pass_on(node.next_functions[position][0], origin)
 
     def _pass_on(self, node: Any, origin: Origin) -> None:
         while node is not None:

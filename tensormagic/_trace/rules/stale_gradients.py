@@ -31,11 +31,12 @@ class StaleGradients(Check):
         self._repeats: dict[tuple[Site, Site], dict[str, None]] = {}
 
     def watches(self, name: str, writes: bool) -> bool:
-        return writes or name in ("backward", "set_data")
+        return writes or name == "set_data"
+
+    def watches_before(self, name: str, writes: bool) -> bool:
+        return name == "backward"
 
     def before(self, call: LiveCall) -> None:
-        if call.op.name != "backward":
-            return
         if len(self._leaves) > 10_000:
             self._leaves = {key: leaf for key, leaf in self._leaves.items() if leaf.tensor() is not None}
         for tensor in call.leaves():
@@ -56,7 +57,7 @@ class StaleGradients(Check):
     def after(self, call: LiveCall) -> None:
         op = call.op
         # An update has another operand, the gradient. Clamping weights does not.
-        if not self._leaves or op.name == "backward" or not (op.site.in_optimizer or len(op.inputs) > 1):
+        if not self._leaves or not (op.site.in_optimizer or len(op.inputs) > 1):
             return
         for position, written in enumerate(call.outputs):
             leaf = self._leaves.get(op.inputs[position].memory)
