@@ -11,8 +11,8 @@ cell(shell, CHAIN.format(10))()
 megabytes = extra_megabytes(cell(shell, CHAIN.format(10**6)))
 row("A million ops", f"{megabytes:.0f} MB, and a report of {len(repr(shell.user_ns['report']).splitlines())} lines")
 ratio(
-    "Ten times the ops: 300,000 against 30,000",
-    *seconds(cell(shell, CHAIN.format(300_000)), cell(shell, CHAIN.format(30_000)), repeats=2),
+    "Ten times the ops: 100,000 against 10,000",
+    *seconds(cell(shell, CHAIN.format(100_000)), cell(shell, CHAIN.format(10_000)), repeats=2),
     "the time",
 )
 
@@ -44,11 +44,12 @@ for step in range(500):
         b -= 0.01 * b.grad
     w.grad = b.grad = None
 """
-ratio("Tiny ops, updated by hand", *seconds(cell(shell, "%%tensor" + BY_HAND), cell(shell, BY_HAND)), "the plain cell")
+traced, by_hand = seconds(cell(shell, "%%tensor" + BY_HAND), cell(shell, BY_HAND), repeats=15)
+ratio("Tiny ops, updated by hand", traced, by_hand, "the plain cell")
 
 cell(shell, DISTILGPT2)()
 STEP = "\nmodel.zero_grad()\nmodel(ids, labels=ids).loss.backward()\n"
-traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP), repeats=15)
+traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP), repeats=9)
 ratio("distilgpt2 forward and backward, 128 tokens", traced, step, "the plain cell")
 
 
@@ -58,7 +59,7 @@ def slowdown(source: str, plain: float) -> str:
 
 warnings.simplefilter("ignore")
 DEBUG = "from torch.utils._debug_mode import DebugMode\nwith DebugMode():"
-for name, source, plain in (("Tiny ops", TINY, tiny), ("distilgpt2", STEP, step)):
+for name, source, plain in (("Tiny ops", TINY, tiny), ("By hand", BY_HAND, by_hand), ("distilgpt2", STEP, step)):
     peer(f"{name}, torch's DebugMode", lambda s=source, p=plain: slowdown(DEBUG + s.replace("\n", "\n    "), p))
 cell(shell, "import torchlens")()
 LENS = "for step in range(50): torchlens.trace(net, x)"

@@ -65,8 +65,10 @@ class TraceSession:
                 whole_cell and code.co_name[0] == "<" and not code.co_flags & inspect.CO_OPTIMIZED
             )
 
+        at_top_level = frame_namespace(frame) is frame.f_globals
+
         def namespace() -> Mapping[str, Any]:
-            return frame_namespace(frame)
+            return frame.f_globals if at_top_level else frame_namespace(frame)
 
         budget = self._settings.max_search_objects
         locator = Locator(cell, is_root, namespace, budget)

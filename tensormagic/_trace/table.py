@@ -161,19 +161,14 @@ class TableBuilder:
             aliases = tuple(alias for alias in sharers if alias.name != name)[:8]
             first = Binding(name, facts_of(tensor), self._effect(row, name, tensor), aliases)
             bound = row.bound[name] = _Bound(first, [])
-        shape = self._history.value_of(tensor).shape
-        if shape not in bound.shapes:
-            bound.shapes[_MOST_SHAPES - 1 :] = [shape]
+        value = self._history.value_of(tensor)
+        if value.shape not in bound.shapes:
+            bound.shapes[_MOST_SHAPES - 1 :] = [value.shape]
         bound.trouble = self.trouble_in(tensor) or bound.trouble
-        if (
-            not shape
-            and tensor.is_cpu
-            and tensor.is_floating_point()
-            and is_plain(tensor)
-            and fits_storage(tensor)
-            and not internals.dispatch_mode_active()
-        ):
-            bound.value = tensor.detach().item()
+        if not value.shape and value.meta.dtype.is_floating_point and tensor.is_cpu and is_plain(tensor):
+            just_made = value.op is not None and value.op.index >= self._first_op
+            if (just_made or fits_storage(tensor)) and not internals.dispatch_mode_active():
+                bound.value = tensor.item()
 
     def _effect(self, row: _Row, name: str, tensor: torch.Tensor) -> str:
         op = self._history.value_of(tensor).op

@@ -43,9 +43,9 @@ class IntegerWrap(Check):
 
     def after(self, call: LiveCall) -> None:
         op = call.op
-        exact, self._exact = self._exact, None
         if op.result is None or op.result.dtype not in _INTEGERS or not op.inputs or op.effect == "view":
             return
+        exact, self._exact = self._exact, None
         exact = exact if call.written else self._in_float64(call)
         if exact is None or exact.shape != op.result.shape or not exact.numel():
             return

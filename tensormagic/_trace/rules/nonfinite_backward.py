@@ -18,14 +18,9 @@ from ..records import Op
 from ..run import Run
 from .nonfinite_origin import Origin, fix_for
 
-# These only move values, so no NaN starts in them and a hook would be wasted.
-_HARMLESS = {
-    "TBackward0",
-    "ViewBackward0",
-    "TransposeBackward0",
-    "UnsafeViewBackward0",
-    "PermuteBackward0",
-    "AccumulateGrad",
+# These hand the whole gradient on to every operand, so they need no hook.
+_HARMLESS = {"AccumulateGrad", "MeanBackward1", "SumBackward1"} | {
+    f"{op}Backward0" for op in ("T", "View", "Transpose", "UnsafeView", "Permute", "Add", "Sub", "Neg", "Mean", "Sum")
 }
 
 
@@ -54,15 +49,18 @@ class BackwardWatch:
         for position, gradient in enumerate(made):
             if gradient is not None and (poison := poison_in(gradient)):
                 node = self._nodes[index]
-                origin = self.origins.get(id(node)) or self._origin_at(node, gradient, poison)
+                origin = self.origins.get(id(node)) or self._origin_at(node, gradient, poison, given)
                 self._pass_on(node.next_functions[position][0], origin)
 
     def _pass_on(self, node: Any, origin: Origin) -> None:
-        while node is not None:
-            self.origins.setdefault(id(node), origin)
-            node = node.next_functions[0][0] if type(node).__name__ in _HARMLESS and node.next_functions else None
+        waiting = [node]
+        while waiting:
+            node = waiting.pop()
+            if node is not None and id(node) not in self.origins:
+                self.origins[id(node)] = origin
+                waiting += [parent for parent, _ in node.next_functions if type(node).__name__ in _HARMLESS]
 
-    def _origin_at(self, node: Any, gradient: torch.Tensor, poison: str) -> Origin:
+    def _origin_at(self, node: Any, gradient: torch.Tensor, poison: str, given: tuple[Any, ...]) -> Origin:
         run = self._run
         op = run.history.maker_of(internals.node_number(node))
         if op is None:
@@ -70,6 +68,9 @@ class BackwardWatch:
             return Origin(
                 run.locator.line_site(run.line or run.locator.cell.first), poison, story, fix_for(op_name(node))
             )
+        if any(poison_in(incoming) for incoming in given if incoming is not None):
+            story = f"the gradient that reaches `{op.site.expression}` on {op.site.words} overflows as it is summed"
+            return Origin(op.site, poison, story, fix_for(""))
         saved = [entry.tensor for entry in saved_by(node) if entry.tensor is not None and entry.state == "kept"]
         for tensor in saved:  # The forward pass had it already, perhaps in a branch that `where` did not take.
             origin = self._forward_origins.get(internals.memory_id(tensor))
