@@ -249,6 +249,10 @@ def peek_saved(node: Any, slot: str) -> list[tuple[str, torch.Tensor | None]]:
     except RuntimeError:
         return [("freed", None)]
     entries = raw if isinstance(raw, (tuple, list)) else (raw,)
+    if len(entries) == 1 and entries[0].unpack_hook is None:  # The usual case, kept quick.
+        tensor = entries[0].data
+        if tensor is not None and not tensor._version:
+            return [("kept", tensor)]
     packed = [entry.unpack_hook is not None for entry in entries]
     held = [entry.data if entry is not None else None for entry in entries]
     if any(packed):

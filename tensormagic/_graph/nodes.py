@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from .._capture.recorder import Constant, Recorder
 from .._describe.facts import dtype_name
 from .._describe.module import grad_norm
 from .._describe.values import values_of
-from .._live.autograd import Saved, grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
-from .._live.storage import buffer_of
+from .._live.autograd import Saved, edges_behind, grad_fn_of, grad_of, leaf_of, op_name, saved_by
+from .._live.deep_graphs import Edges
 from .._live.walk import Found, is_tensor
 from .._render import words
 
@@ -74,10 +75,9 @@ class Graph:
 
 def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder: Recorder | None) -> Graph:
     """Call inside `unobserved()`."""
-    live = nodes_behind(map(grad_fn_of, roots.values()))
-    parents = {node: [edge for edge in node.next_functions if edge[0] is not None] for node in live}
-    ops = _in_running_order([node for node in live if leaf_of(node) is None], parents)
-    leaves = [node for node in reversed(live) if leaf_of(node) is not None]
+    parents = edges_behind(map(grad_fn_of, roots.values()))
+    leaves = [node for node in reversed(parents) if not parents[node] and leaf_of(node) is not None]
+    ops = _in_running_order(parents.keys() - leaves, parents)
     ids = {node: i for i, node in enumerate([*ops, *leaves])}
     graph = Graph([], len(ops), [], {id(node.variable): ids[node] for node in leaves})
     for node, i in ids.items():
@@ -91,8 +91,8 @@ def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder
                 type(node).__name__,
                 None,
                 tuple([output[0] for output in outputs]),
-                dtype_name(dtype) if dtype else "",
-                str(device or ""),
+                _spelling(dtype),
+                _spelling(device),
                 tuple([ids[parent] for parent, _ in edges]),
                 tuple([slot for _, slot in edges]),
             )
@@ -114,18 +114,22 @@ def walk(roots: Mapping[str, torch.Tensor], names: Mapping[int, Found], recorder
     return graph
 
 
-def _in_running_order(ops: list[Any], parents: Mapping[Any, Sequence[tuple[Any, int]]]) -> list[Any]:
+@lru_cache(maxsize=256)
+def _spelling(dtype_or_device: object) -> str:
+    return str(dtype_or_device or "").removeprefix("torch.")
+
+
+def _in_running_order(ops: set[Any], parents: Mapping[Any, Edges]) -> list[Any]:
     """Sequence numbers are per thread, so they only suggest an order; operands must still come first."""
     ordered: dict[Any, None] = {}
-    is_op = set(ops)
-    for start in sorted(ops, key=internals.node_number):
-        stack = [start]
-        while stack:
-            waiting = [parent for parent, _ in parents[stack[-1]] if parent not in ordered and parent in is_op]
-            if waiting:
-                stack += waiting
-            else:
-                ordered[stack.pop()] = None
+    stack = sorted(filter(ops.__contains__, parents), key=internals.node_number, reverse=True)
+    while stack:
+        for parent, _ in parents[stack[-1]]:
+            if parent not in ordered and parent in ops:
+                stack.append(parent)
+                break
+        else:
+            ordered[stack.pop()] = None
     return list(ordered)
 
 
@@ -147,11 +151,11 @@ def _read_saved(graph: Graph, ops: list[Any], leaves: list[torch.Tensor], names:
                 record.constant = _scalar(saved.tensor)
             else:
                 record.saved += (_saved_name(saved, names.get(memory)),)
-            if saved.state in MARKS:
+            if saved.state != "kept" and saved.state in MARKS:
                 record.mark = max(record.mark, saved.state, key=MARKS.index)
             if saved.tensor is not None and memory not in counted:
                 counted.add(memory)
-                nbytes = buffer.nbytes if (buffer := buffer_of(saved.tensor)) else 0
+                nbytes = saved.tensor.untyped_storage().nbytes() if memory and not saved.tensor.is_meta else 0
                 if memory in of_leaves:
                     graph.saved_leaf_bytes += nbytes
                 else:

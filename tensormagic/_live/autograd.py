@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch_internals as internals
-from .deep_graphs import STRETCH, make_safe_to_free
+from .deep_graphs import STRETCH, Edges, make_safe_to_free
 
 _PLAIN_NAMES = {
     "CopySlices": "write into a view",
@@ -49,19 +49,23 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
-def nodes_behind(roots: Iterable[Any], known: Container[Any] = ()) -> list[Any]:
-    """Each node once, without recursion, stopping at `known` ones."""
-    stack = list(dict.fromkeys(root for root in roots if root is not None and root not in known))
-    seen, nodes = set(stack), []
+def edges_behind(roots: Iterable[Any], known: Container[Any] = ()) -> dict[Any, Edges]:
+    """Each node once with its operands, without recursion, stopping at `known` ones."""
+    stack = [root for root in roots if root is not None]
+    edges: dict[Any, Edges] = {}
     while stack:
-        nodes.append(node := stack.pop())
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen and parent not in known:
-                seen.add(parent)
+        node = stack.pop()
+        if node not in edges and node not in known:
+            edges[node] = operands = [edge for edge in node.next_functions if edge[0] is not None]
+            for parent, _ in operands:
                 stack.append(parent)
-    if len(nodes) > STRETCH:
-        make_safe_to_free(nodes)
-    return nodes
+    if len(edges) > STRETCH:
+        make_safe_to_free(edges)
+    return edges
+
+
+def nodes_behind(roots: Iterable[Any], known: Container[Any] = ()) -> list[Any]:
+    return list(edges_behind(roots, known))
 
 
 def saved_by(node: Any) -> list[Saved]:
@@ -70,7 +74,7 @@ def saved_by(node: Any) -> list[Saved]:
     slots = internals.saved_slot_names(kind)
     if not slots or not _can_peek():
         return []
-    return [Saved(slot, state, tensor) for slot in slots for state, tensor in internals.peek_saved(node, slot)]
+    return [Saved(slot, *entry) for slot in slots for entry in internals.peek_saved(node, slot)]
 
 
 @lru_cache(maxsize=1)
@@ -80,13 +84,14 @@ def _can_peek() -> bool:
 
 def op_name(node: Any) -> str:
     """The forward op as people say it: `log_softmax` for LogSoftmaxBackward0."""
-    return _plain_name(type(node).__name__, isinstance(node, torch.autograd.function.BackwardCFunction))
+    kind: type = type(node)
+    return _plain_name(kind)
 
 
 @lru_cache(maxsize=2048)
-def _plain_name(class_name: str, custom: bool) -> str:
-    name = re.sub(r"Backward\d*$", "", class_name)
-    if name in _PLAIN_NAMES or custom:
+def _plain_name(kind: type) -> str:
+    name = re.sub(r"Backward\d*$", "", kind.__name__)
+    if name in _PLAIN_NAMES or issubclass(kind, torch.autograd.function.BackwardCFunction):
         return _PLAIN_NAMES.get(name, name)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()
     return re.sub(r"^native_|^mkldnn_|_for_cpu$|_with_indices$", "", name)

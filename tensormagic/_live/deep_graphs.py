@@ -8,11 +8,12 @@ own operands a moment longer, and lets go of them from a loop. Nothing outlives 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
 
 from .. import _torch_internals as internals
 
+Edges: TypeAlias = list[tuple[Any, int]]  # Each operand's node, and which of its outputs.
 STRETCH = 1_000  # The most nodes that are freed by recursion in a row.
 
 
@@ -35,9 +36,9 @@ class _Relay:
             self._state.waiting = None
 
 
-def make_safe_to_free(nodes: Iterable[Any]) -> None:
-    stretches = {node: internals.node_number(node) // STRETCH for node in nodes if node.next_functions}
+def make_safe_to_free(edges: Mapping[Any, Edges]) -> None:
+    stretches = {node: internals.node_number(node) // STRETCH for node, operands in edges.items() if operands}
     for node, stretch in stretches.items():
-        earlier = [parent for parent, _ in node.next_functions if stretches.get(parent, stretch) != stretch]
-        if earlier and "tensormagic" not in node.metadata:
-            node.metadata["tensormagic"] = _Relay(earlier)
+        for parent, _ in edges[node]:
+            if stretches.get(parent, stretch) != stretch and "tensormagic" not in node.metadata:
+                node.metadata["tensormagic"] = _Relay([operand for operand, _ in edges[node]])
