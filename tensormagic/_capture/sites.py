@@ -16,7 +16,7 @@ from .. import _torch_internals as internals
 from .._live.modules import module_paths, submodules
 from .._live.scope import user_variables
 from .._render.findings import Finding, Severity, Step
-from .._render.words import clip
+from .._render.words import clip, join
 from .source import Cell, file_label, file_text, node_at, source_of
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -65,11 +65,8 @@ class Site:
 
     @property
     def place(self) -> str:
-        return (
-            f"{self.label} line {self.file_line}"
-            if not self.label.endswith(".py")
-            else f"{self.label}:{self.file_line}"
-        )
+        separator = ":" if self.label.endswith(".py") else " line "
+        return f"{self.label}{separator}{self.file_line}"
 
     @property
     def location(self) -> str:
@@ -78,8 +75,9 @@ class Site:
     @property
     def words(self) -> str:
         """'line 3', or 'line 3 (in model.fc, model.py:88)'."""
-        details = [self.module] * bool(self.module and not self.in_cell) + [self.place] * (not self.in_cell)
-        return f"line {self.line}" + (f" (in {', '.join(details)})" if details else "")
+        if self.in_cell:
+            return f"line {self.line}"
+        return f"line {self.line} (in {join(', ', self.module, self.place)})"
 
     def step(self, remark: str) -> Step:
         return Step(str(self.line) if self.in_cell else self.place, self.source_line, remark)

@@ -13,8 +13,8 @@ from .._capture.sites import Site
 from .._describe.facts import dtype_name
 from .._render import words
 from .._render.findings import Step
-from .attribution import Amplifier, Record, Source
-from .shadow import Place
+from .sources import Amplifier, Record, Source
+from .twins import Place
 
 _MAKERS = ops.CASTS | ops.CONSTRUCTORS | {"arange", "linspace", "full", "full_like", "fill_", "setitem", "copy_"}
 _DIFFUSE = 0.3  # Below this share, no one op is the cause.
@@ -34,20 +34,14 @@ class Cause:
 
 def where(place: Place) -> str:
     site = place.site
-    return (
-        f"on line {site.line}"
-        + (f", in {site.module}" if site.module else "")
-        + (f" ({site.place})" if not site.in_cell else "")
-    )
+    text = words.join(", in ", f"on line {site.line}", site.module)
+    return text if site.in_cell else f"{text} ({site.place})"
 
 
 def spelled(place: Place) -> str:
     expression = f"`{place.site.expression}`" if place.site.expression else place.name
-    named = (
-        expression
-        if place.site.in_cell and not place.site.module and not place.site.in_optimizer
-        else f"{place.name.strip('_')} in {expression}"
-    )
+    is_typed = place.site.in_cell and not place.site.module and not place.site.in_optimizer
+    named = expression if is_typed else f"{place.name.strip('_')} in {expression}"
     return f"the backward of {named}" if place.backward else named
 
 
@@ -110,13 +104,8 @@ def _told_apart(a: float, b: float) -> tuple[str, str]:
 def suspected_overflow(place: Place, peak: float, dtype: torch.dtype) -> Cause:
     """For when errors could not be followed to the output: the first overflow, offered as no more than a suspect."""
     kind, text, hint = _mechanism(Source(place, "overflow", dtype, 0, exact=peak))
-    return Cause(
-        kind,
-        place.site,
-        f"{text}; that is the likely cause, but it was not followed to the output",
-        hint,
-        (place.site.step(kind),),
-    )
+    text += "; that is the likely cause, but it was not followed to the output"
+    return Cause(kind, place.site, text, hint, (place.site.step(kind),))
 
 
 def _mechanism(source: Source) -> tuple[str, str, str]:
@@ -134,26 +123,16 @@ def _mechanism(source: Source) -> tuple[str, str, str]:
         text = f"overflows {at}: {op} reaches {words.number(source.exact, 2)}, "
         text += f"and the largest {dtype} is {words.number(limits.max, 5)}"
         again = [s.place.site.module for s in source.repeats[1:] if s.place and s.place.site.module]
-        return (
-            "overflow",
-            text + f" (and again in {words.listing(again, 3)})" * bool(again),
-            "lower the loss scale, if there is one" * place.backward,
-        )
+        if again:
+            text += f" (and again in {words.listing(again, 3)})"
+        return "overflow", text, "lower the loss scale, if there is one" if place.backward else ""
     if source.mechanism == "underflow":
-        smallest = (
-            f"{exact}, which becomes {real} (the smallest {dtype} is {words.number(limits.tiny * limits.eps, 2)})"
-        )
+        smallest = words.number(limits.tiny * limits.eps, 2)
+        loss = f"{at}: {op} gives {exact}, which becomes {real} (the smallest {dtype} is {smallest})"
         if place.backward:
-            return (
-                "gradient_underflow",
-                f"loses gradients to underflow {at}: {op} gives {smallest}",
-                "scale the loss, as `torch.amp.GradScaler` does",
-            )
-        return (
-            "underflow",
-            f"underflows {at}: {op} gives {smallest}",
-            "keep it away from 0, with a larger epsilon or with logarithms",
-        )
+            hint = "scale the loss, as `torch.amp.GradScaler` does"
+            return "gradient_underflow", f"loses gradients to underflow {loss}", hint
+        return "underflow", f"underflows {loss}", "keep it away from 0, with a larger epsilon or with logarithms"
     spacing = limits.eps * 2.0 ** math.floor(math.log2(max(min(abs(source.real), abs(source.exact)), limits.tiny)))
     step = words.number(spacing, 2)
     if source.mechanism == "absorbed":

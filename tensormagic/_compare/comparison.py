@@ -19,6 +19,7 @@ from .._render.findings import Finding, ranked
 from .._settings import Settings
 from . import devices
 from .blame import Cause, cause_of, spelled, suspected_overflow, where
+from .measure import Difference
 from .program import Program
 from .remedy import RemedySearch
 from .report import CompareReport, VariantResult
@@ -70,9 +71,8 @@ class Comparison:
                 report.notes.append("if this code cannot run in float64, try `--reference float32`")
             raise
         report.outputs = {name: words.shape(values.shape) for name, values in runner.reference.items()}
-        report.notes += ["the code produced no tensor or float, so only time and memory were compared"] * (
-            not runner.reference
-        )
+        if not runner.reference:
+            report.notes.append("the code produced no tensor or float, so only time and memory were compared")
         for i, variant in enumerate(self._variants):
             options.progress(f"{variant.label}: variant {i + 1} of {len(self._variants)}")
             result, findings = self._judge(variant)
@@ -86,7 +86,7 @@ class Comparison:
             note = Finding("unavailable", "note", f"{variant.label} is unavailable: {reason}", "", None, None)
             return replace(result, status="unavailable", reason=reason), [note]
         try:
-            outcome = self._runner.run(variant, follow="growth" * self._options.blame)
+            outcome = self._runner.run(variant, follow="growth" if self._options.blame else "")
         except (RuntimeError, TypeError) as error:  # Copying the inputs there failed, as when memory runs out.
             outcome = Outcome(crash=Crash(f"{type(error).__name__}: {words.clip(str(error), 200)}", None))
         if crash := outcome.crash:
@@ -102,15 +102,10 @@ class Comparison:
             error_by_module=growth.by_module if growth else {},
         )
         if growth and growth.unchecked:
-            self.report.notes.append(
-                f"{variant.label}: {words.listing(sorted(growth.unchecked))} was not checked for blame"
-            )
+            self._note(variant, f"{words.listing(sorted(growth.unchecked))} was not checked for blame")
         if outcome.not_compared:
-            self.report.notes.append(
-                f"{variant.label}: not compared, as missing or unreadable: {words.quoted(outcome.not_compared)}"
-            )
-        if outcome.not_followed:
-            self.report.notes.append(f"{variant.label}: {outcome.not_followed}")
+            self._note(variant, f"not compared, as missing or unreadable: {words.quoted(outcome.not_compared)}")
+        self._note(variant, outcome.not_followed)
         if any(difference.is_wrong for difference in result.outputs):
             return result, self._accuracy_findings(variant, outcome)
         if growth and growth.first_overflow:
@@ -120,6 +115,10 @@ class Comparison:
             return result, [Finding("absorbed_overflow", "note", message, "", place.site.line, place.site.location)]
         return result, []
 
+    def _note(self, variant: Variant, text: str) -> None:
+        if text:
+            self.report.notes.append(f"{variant.label}: {text}")
+
     def _accuracy_findings(self, variant: Variant, outcome: Outcome) -> list[Finding]:
         wrong = {name: difference for name, difference in outcome.differences.items() if difference.is_wrong}
         records = {}
@@ -127,7 +126,7 @@ class Comparison:
             self._options.progress(f"{variant.label}: finding the cause")
             deep = self._runner.run(variant, follow="blame")
             records = {} if deep.not_followed else deep.records
-            self.report.notes += [f"{variant.label}: {deep.not_followed}"] * bool(deep.not_followed)
+            self._note(variant, deep.not_followed)
         groups: dict[object, tuple[Cause | None, list[str]]] = {}
         for name in reversed(wrong):  # The last output is usually the one that matters.
             cause = cause_of(records[name], math.isinf(wrong[name].badness)) if name in records else None
@@ -144,20 +143,20 @@ class Comparison:
             for cause, names in ordered[:_MOST_CAUSES]
         ]
 
-    def _accuracy_finding(self, variant: Variant, cause: Cause | None, wrong: Mapping[str, Any]) -> Finding:
+    def _accuracy_finding(self, variant: Variant, cause: Cause | None, wrong: Mapping[str, Difference]) -> Finding:
+        # A variable speaks for the others before a member does, and the worst member before the rest.
         name = min(
             wrong, key=lambda name: (name.count(".") + name.count("["), -wrong[name].badness if "." in name else 0)
         )
-        effect = f"`{name}` {wrong[name].summary}" + (
-            f", and {words.count(len(wrong) - 1, 'other output')} too" if len(wrong) > 1 else ""
-        )
+        effect = f"`{name}` {wrong[name].summary}"
+        if len(wrong) > 1:
+            effect += f", and {words.count(len(wrong) - 1, 'other output')} too"
         if cause is None:
             why = "; no line could be blamed" if self._options.blame else ""
             return Finding("differs", "warning", f"in {variant.label}, {effect}{why}", "", None, None)
         fix, checked = self._remedies.fix_for(variant, cause, [name], wrong[name].badness)
-        fix = (
-            "; or ".join(filter(None, [fix, cause.hint])) if not checked or cause.kind != "gradient_underflow" else fix
-        )
+        if not (checked and cause.kind == "gradient_underflow"):  # There the checked fix is the hint.
+            fix = words.join("; or ", fix, cause.hint)
         subject, own = variant.label, cause.source.dtype if cause.source else None
         if own and own.is_floating_point and own not in (variant.dtype, variant.autocast):
             subject = f"in {variant.label}, {dtype_name(own)}"  # The code's own cast.
@@ -182,5 +181,5 @@ class Comparison:
                     earlier, text=f"{earlier.text}. It then {cause.text}", steps=(*earlier.steps, *cause.steps)
                 )
         fix = self._remedies.fix_for(variant, cause, [], math.inf)[0] if self._options.blame and site else ""
-        fix = "; or ".join(filter(None, [fix, cause.hint]))
+        fix = words.join("; or ", fix, cause.hint)
         return finding_at(cause.site, cause.kind, "warning", f"{variant.label} {cause.text}", fix, cause.steps)

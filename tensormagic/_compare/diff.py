@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +18,9 @@ from .._render import words
 from .._render.document import Block, Picture, Span, Table, dim, line, more_rows, strong
 from .._render.report import DISPLAY_ONLY, Report
 from .._settings import Settings
+from .float64 import widened
 from .measure import Difference, measure
 from .outputs import comparable, members_of
-from .shadow import widened
 
 _DETAILS = ("largest error", "correct digits", "new", "argmax agrees")
 _MOST_PICTURED = 1 << 24
@@ -54,10 +54,12 @@ class DiffReport(Report):
             for d, each in zip(shown, details, strict=True)
         ]
         blocks: list[Block] = [line([strong(self.a), " against ", strong(self.b)], *tally)]
-        blocks += [Table("sl" + "l" * len(labels), rows, ["", "relative error", *labels])] * bool(rows)
+        if rows:
+            blocks.append(Table("sl" + "l" * len(labels), rows, ["", "relative error", *labels]))
         blocks += more_rows(len(changed) - len(shown))
         for side, names in ((self.a, self.only_in_a), (self.b, self.only_in_b)):
-            blocks += [line(Span(f"only in {side}", "warning"), words.listing(names, 8))] * bool(names)
+            if names:
+                blocks.append(line(Span(f"only in {side}", "warning"), words.listing(names, 8)))
         return [*blocks, *filter(None, [self.picture]), *(line(dim(note)) for note in self.notes)]
 
 
@@ -83,32 +85,36 @@ def diff_report(a: Any, b: Any, names: tuple[str, str], settings: Settings) -> D
         for key in filter(right.__contains__, left):
             x, reference = comparable(left[key]), comparable(right[key])
             if x is None or reference is None or x.numel() > settings.max_stats_elements:
-                notes.append(
-                    f"{key or names[0]}: not compared, because its values cannot be read or are over max_stats_elements"
-                )
+                reason = "its values cannot be read or are over max_stats_elements"
+                notes.append(f"{key or names[0]}: not compared, because {reason}")
                 continue
             if is_tensor(left[key]) and is_tensor(right[key]):
-                kinds = [f"{facts.dtype} on {facts.device}" for facts in map(facts_of, (left[key], right[key]))]
-                notes += [" against ".join(kinds)] * (kinds[0] != kinds[1])
-                if internals.memory_id(left[key]) == internals.memory_id(right[key]) != 0:
-                    notes.append("the two sides share memory; for a snapshot, take a copy")
+                notes += _remarks(left[key], right[key])
             differences.append(difference := measure(key, x, reference, settings.tolerance))
-            if (
-                difference.badness > worst
-                and not difference.problem
-                and 1 < x.numel() <= _MOST_PICTURED
-                and settings.pictures
-            ):
-                worst = difference.badness
-                delta = (
-                    widened(x) - widened(reference)
-                    if x.dtype is not torch.bool and reference.dtype is not torch.bool
-                    else x.cpu().double() - reference.cpu().double()
-                )
-                picture = heatmap(delta, 64, f"{key} {names[0]} - {names[1]}".strip(), difference.worst_index)
-    only_left, only_right = (
-        tuple(key for key in one if key not in other) for one, other in ((left, right), (right, left))
-    )
+            can_picture = settings.pictures and not difference.problem and 1 < x.numel() <= _MOST_PICTURED
+            if can_picture and difference.badness > worst:
+                worst, title = difference.badness, f"{key} {names[0]} - {names[1]}".strip()
+                picture = heatmap(_minus(x, reference), 64, title, difference.worst_index)
     return DiffReport(
-        *names, tuple(differences), only_left, only_right, tuple(dict.fromkeys(notes))[:10], picture, settings.max_rows
+        *names,
+        differences=tuple(differences),
+        only_in_a=tuple(key for key in left if key not in right),
+        only_in_b=tuple(key for key in right if key not in left),
+        notes=tuple(dict.fromkeys(notes))[:10],
+        picture=picture,
+        max_rows=settings.max_rows,
     )
+
+
+def _remarks(a: torch.Tensor, b: torch.Tensor) -> Iterator[str]:
+    first, second = (f"{facts.dtype} on {facts.device}" for facts in map(facts_of, (a, b)))
+    if first != second:
+        yield f"{first} against {second}"
+    if internals.memory_id(a) == internals.memory_id(b) != 0:
+        yield "the two sides share memory; for a snapshot, take a copy"
+
+
+def _minus(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if torch.bool in (a.dtype, b.dtype):
+        return a.cpu().double() - b.cpu().double()
+    return widened(a) - widened(b)

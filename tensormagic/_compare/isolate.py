@@ -74,14 +74,7 @@ class Snapshot(pickle.Pickler):
         for slot in self._slots:  # Grows as functions and classes turn up.
             try:
                 self.dump(slot.original)
-            except (
-                TypeError,
-                RuntimeError,
-                ValueError,
-                AttributeError,
-                NotImplementedError,
-                pickle.PicklingError,
-            ) as error:
+            except (TypeError, RuntimeError, ValueError, AttributeError, pickle.PicklingError) as error:
                 reason = error.args[-1] if error.args else type(error).__name__
                 message = f"`{slot.name}` cannot be copied for each variant ({reason}); create it in the compared code"
                 raise BadInput(message) from None
@@ -134,14 +127,10 @@ class Snapshot(pickle.Pickler):
             self._look_inside_function(value)
         elif isinstance(value, types.ModuleType) and getattr(value, "__file__", None) and _is_users(value.__file__):
             members = vars(value)
-            self._claim_globals(
-                members,
-                [
-                    name
-                    for name, member in members.items()
-                    if _holds_state(member) or isinstance(member, (types.FunctionType, type))
-                ],
-            )
+            reached = [
+                name for name, m in members.items() if _holds_state(m) or isinstance(m, (types.FunctionType, type))
+            ]
+            self._claim_globals(members, reached)
         elif isinstance(value, type) and _is_users(getattr(sys.modules.get(value.__module__), "__file__", None)):
             for base in value.__bases__:
                 self.persistent_id(base)

@@ -10,7 +10,7 @@ import torch
 
 from .._render import words
 from .._render.document import Inline, Span, dim, line
-from .shadow import gap, size_of, widened
+from .float64 import gap, size_of, widened
 
 _CHUNK = 1 << 20
 
@@ -49,7 +49,8 @@ class Difference:
     def summary(self) -> str:
         """Completes "`out` ..."."""
         poison = [f"{amount:,} new {kind}" for amount, kind in ((self.new_nan, "NaN"), (self.new_inf, "inf")) if amount]
-        poison += [f"{self.missed:,} finite where the reference has NaN or inf"] * bool(self.missed)
+        if self.missed:
+            poison.append(f"{self.missed:,} finite where the reference has NaN or inf")
         if self.problem or poison:
             return self.problem or f"has {words.listing(poison)}"
         error = self.relative_error or 0.0
@@ -58,15 +59,11 @@ class Difference:
         return f"is {words.percent(error)} off" if error < 10 else f"is off by a factor of {words.number(error, 2)}"
 
     def headline(self) -> Inline:
-        error = (
-            ""
-            if self.relative_error is None or self.verdict in ("identical", "near zero")
-            else f"{self.relative_error:.1e}"
-        )
+        says_nothing = self.relative_error is None or self.verdict in ("identical", "near zero")
+        error = "" if says_nothing else f"{self.relative_error:.1e}"
         if self.is_wrong:
-            return line(
-                error if math.isfinite(self.badness) else self.summary.removeprefix("has "), Span("wrong", "error")
-            )
+            how = error if math.isfinite(self.badness) else self.summary.removeprefix("has ")
+            return line(how, Span("wrong", "error"))
         return line(error, Span("lossy", "warning") if self.verdict == "lossy" else dim(self.verdict))
 
     def details(self) -> dict[str, str]:
@@ -83,6 +80,76 @@ class Difference:
         return {label: text for label, text in details.items() if text}
 
 
+@dataclass
+class _Tally:
+    """Running totals over the chunks of one pair of tensors."""
+
+    is_discrete: bool
+    dtypes: tuple[torch.dtype, torch.dtype]
+    error: float = 0.0  # The norm of the difference,
+    scale: float = 0.0  # and of the reference.
+    largest: float = 0.0  # The largest difference,
+    worst: int = 0  # and its flat index.
+    reach: float = 0.0  # The reference's largest magnitude.
+    new_nan: int = 0
+    new_inf: int = 0
+    missed: int = 0
+    flushed: int = 0
+    differing: int = 0
+    masks: int = 0
+
+    @property
+    def is_poisoned(self) -> bool:
+        return bool(self.new_nan or self.new_inf or self.missed)
+
+    def add(self, x: torch.Tensor, ref: torch.Tensor, start: int) -> None:
+        distance = gap(x, ref)
+        if self.is_discrete:
+            distance = torch.where(x != ref, distance.clamp_(min=1), 0)  # float64 can merge large neighbours.
+            self.differing += int(distance.count_nonzero())
+        peak, top = 0.0 if self.is_discrete else ref.abs().max().item(), distance.max().item()
+        if not (math.isfinite(top) and peak < 1e30):
+            distance, ref = self._without_extremes(x, ref, distance)
+            peak, top = ref.abs().max().item(), distance.max().item()
+        if top > self.largest:
+            self.largest, self.worst = top, start + int(distance.argmax())
+        if top and not self.is_discrete and not x.all():
+            self.flushed += int(((x == 0) & (ref != 0)).sum())
+        self.error, self.scale = math.hypot(self.error, size_of(distance)), math.hypot(self.scale, size_of(ref))
+        self.reach = max(self.reach, peak)
+
+    def _without_extremes(
+        self, x: torch.Tensor, ref: torch.Tensor, distance: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Count masks, NaN and inf, and give the distance and the reference with zeros in their place."""
+        masked = _masks(x, ref, *self.dtypes)
+        lost = distance.isinf() & ~masked
+        self.masks += int((masked & (x != ref)).sum())
+        self.new_nan += int((lost & x.isnan()).sum())
+        self.new_inf += int((lost & x.isinf()).sum())
+        self.missed += int((lost & x.isfinite()).sum())
+        return distance.masked_fill(masked | lost, 0), ref.masked_fill(masked, 0).nan_to_num(0.0, 0.0, 0.0)
+
+    def relative_error(self, elements: int) -> float:
+        if self.is_discrete:
+            return self.differing / max(1, elements)
+        if self.scale:
+            return self.error / self.scale
+        return math.inf if self.error else 0.0
+
+    def verdict(self, relative: float, tolerance: float, epsilon: float) -> str:
+        if self.is_poisoned:
+            return "wrong"
+        if not self.largest:
+            return "ok" if self.masks else "identical"
+        is_noise = self.reach <= 1e-10 and self.reach * 1e3 < self.largest <= min(tolerance, 1e3 * epsilon)
+        if is_noise and not self.is_discrete:
+            return "near zero"
+        if relative > tolerance:
+            return "wrong"
+        return "ok" if relative <= 32 * epsilon else "lossy"
+
+
 def measure(
     name: str, value: torch.Tensor | None, reference: torch.Tensor, tolerance: float, epsilon: float = 0.0
 ) -> Difference:
@@ -91,61 +158,26 @@ def measure(
         shapes = "" if value is None else f"has shape {words.shape(value.shape)}, not {words.shape(reference.shape)}"
         return Difference(name, "wrong", problem=shapes or "is missing")
     inexact = [t.dtype for t in (value, reference) if t.is_floating_point() or t.is_complex()]
-    epsilon = max([epsilon, *(torch.finfo(dtype).eps for dtype in inexact)])
-    error = scale = largest = reach = 0.0
-    worst = new_nan = new_inf = missed = flushed = differing = masks = 0
+    tally = _Tally(not inexact, (value.dtype, reference.dtype))
     flat_value, flat_reference = value.reshape(-1), reference.reshape(-1)
     for start in range(0, value.numel(), _CHUNK):
-        x, ref = (widened(flat[start : start + _CHUNK]) for flat in (flat_value, flat_reference))
-        distance = gap(x, ref) if inexact else torch.where(x != ref, gap(x, ref).clamp_(min=1), 0)
-        peak, top = ref.abs().max().item() if inexact else 0.0, distance.max().item()
-        if inexact and not (math.isfinite(top) and peak < 1e30):
-            masked = _masks(x, ref, value.dtype, reference.dtype)
-            masks += int((masked & (x != ref)).sum())
-            distance, ref = distance.masked_fill(masked, 0), ref.masked_fill(masked, 0)
-            lost = distance.isinf()
-            nan = int((lost & x.isnan()).sum())
-            new_nan, new_inf = new_nan + nan, new_inf + int((lost & x.isinf()).sum())
-            missed += int((lost & x.isfinite()).sum())
-            distance = distance.masked_fill(lost, 0)
-            ref = ref.nan_to_num(0.0, 0.0, 0.0)
-            peak, top = ref.abs().max().item(), distance.max().item()
-        if top > largest:
-            largest, worst = top, start + int(distance.argmax())
-        if not inexact:
-            differing += int(distance.count_nonzero())
-        elif top and not x.all():
-            flushed += int(((x == 0) & (ref != 0)).sum())
-        error, scale, reach = math.hypot(error, size_of(distance)), math.hypot(scale, size_of(ref)), max(reach, peak)
-    relative = (
-        (error / scale if scale else math.inf if error else 0.0) if inexact else differing / max(1, value.numel())
-    )
-    poisoned = new_nan or new_inf or missed
-    if poisoned:
-        verdict = "wrong"
-    elif not largest:
-        verdict = "ok" if masks else "identical"
-    elif inexact and reach <= 1e-10 and reach * 1e3 < largest <= min(tolerance, 1e3 * epsilon):
-        verdict = "near zero"
-    else:
-        verdict = "wrong" if relative > tolerance else "ok" if relative <= 32 * epsilon else "lossy"
-    digits = (
-        max(0.0, -math.log10(relative)) if inexact and relative and not poisoned and verdict != "near zero" else None
-    )
-    index = tuple(map(int, numpy.unravel_index(worst, value.shape))) if value.numel() else None
+        tally.add(widened(flat_value[start : start + _CHUNK]), widened(flat_reference[start : start + _CHUNK]), start)
+    relative = tally.relative_error(value.numel())
+    verdict = tally.verdict(relative, tolerance, max([epsilon, *(torch.finfo(dtype).eps for dtype in inexact)]))
+    has_digits = inexact and relative and not tally.is_poisoned and verdict != "near zero"
     return Difference(
         name,
         verdict,
-        relative,
-        largest,
-        index,
-        digits,
-        new_nan,
-        new_inf,
-        flushed,
-        _argmax_agreement(name, value, reference),
-        missed,
-        not inexact,
+        relative_error=relative,
+        max_error=tally.largest,
+        worst_index=tuple(map(int, numpy.unravel_index(tally.worst, value.shape))) if value.numel() else None,
+        digits=max(0.0, -math.log10(relative)) if has_digits else None,
+        new_nan=tally.new_nan,
+        new_inf=tally.new_inf,
+        flushed=tally.flushed,
+        argmax_agreement=_argmax_agreement(name, value, reference),
+        missed=tally.missed,
+        is_discrete=tally.is_discrete,
     )
 
 

@@ -14,7 +14,8 @@ from .._capture import ops
 from .._live.storage import is_plain
 from . import devices
 from .draws import is_draw, shared_draw
-from .shadow import Shadow, tensors_of
+from .float64 import tensors_of
+from .shadow import Shadow
 
 
 class PeakMemory:
@@ -65,11 +66,8 @@ class Observer(internals.DispatchMode):
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with internals.without_torch_function():
-            result = (
-                shared_draw(op, args, kwargs or {}, self._dispatch)
-                if is_draw(op)
-                else self._dispatch(op, args, kwargs or {})
-            )
+            kwargs = kwargs or {}
+            result = shared_draw(op, args, kwargs, self._dispatch) if is_draw(op) else self._dispatch(op, args, kwargs)
             self._memory.count(tensors_of(result))
             return result
 

@@ -86,17 +86,10 @@ def chosen_outputs(names: Sequence[str], namespace: Mapping[str, Any], budget: i
             value = resolve(node, namespace)
         members = {name: value} if type(value) in (int, bool) else members_of(name, value, budget)
         if strict and value is None:
-            raise BadInput(
-                unknown(
-                    "output",
-                    name,
-                    [
-                        key
-                        for key, item in namespace.items()
-                        if key[:1] != "_" and (is_tensor(item) or type(item) is float)
-                    ],
-                )
-            )
+            known = [
+                key for key, item in namespace.items() if key[:1] != "_" and (is_tensor(item) or type(item) is float)
+            ]
+            raise BadInput(unknown("output", name, known))
         if strict and not members:
             raise BadInput(f"the output `{name}` is of type {type(value).__name__} and holds no tensor or number")
         outputs |= members

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._capture.ops import family
 from .._capture.source import Cell, file_text
 from .._faults import BadInput
 from .._live.scope import user_variables
@@ -16,18 +17,9 @@ from .._live.walk import is_module
 from .isolate import global_names
 
 RESULT = "result"
-_CLOCKS = {
-    "time",
-    "time_ns",
-    "perf_counter",
-    "perf_counter_ns",
-    "monotonic",
-    "process_time",
-    "timeit",
-    "now",
-    "elapsed_time",
-    "default_timer",
-}
+_CLOCKS = family("""
+    time time_ns perf_counter perf_counter_ns monotonic process_time timeit now elapsed_time default_timer
+""")
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,6 @@ def cell_program(source: str, filename: str, namespace: dict[str, Any]) -> Progr
     tree = ast.parse(source, filename)
     reads: set[str] = set()
     assigned: set[str] = set()
-    clocked: set[str] = set()
     for statement in tree.body:
         code = compile(ast.Module([statement], []), filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         if code.co_flags & inspect.CO_COROUTINE:
@@ -56,19 +47,7 @@ def cell_program(source: str, filename: str, namespace: dict[str, Any]) -> Progr
         reads |= global_names(code) - assigned
         if isinstance(statement, ast.Assign):
             assigned |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr)):
-            used = {getattr(part, "attr", None) or getattr(part, "id", None) for part in ast.walk(node.value)}
-            called = {
-                getattr(p.func, "attr", None) or getattr(p.func, "id", None)
-                for p in ast.walk(node)
-                if isinstance(p, ast.Call)
-            }
-            if called & _CLOCKS or used & clocked:
-                stored = {
-                    part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-                }
-                clocked |= stored or {RESULT}
+    clocked = _clock_readings(tree)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     body = compile(tree, filename, "exec", dont_inherit=True)
     expression = last and compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)  # type: ignore[attr-defined]
@@ -84,6 +63,23 @@ def cell_program(source: str, filename: str, namespace: dict[str, Any]) -> Progr
         return bound if result is None else {**bound, RESULT if RESULT not in bound else "last expression": result}
 
     return Program(Cell(filename, source), namespace, frozenset(reads), {}, run, frozenset(clocked))
+
+
+def _clock_readings(tree: ast.Module) -> set[str]:
+    """The names whose values come from a clock, directly or through another such name."""
+
+    def last_name(node: ast.AST) -> str | None:
+        return getattr(node, "attr", None) or getattr(node, "id", None)
+
+    clocked: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr)):
+            parts = list(ast.walk(node))
+            called = {last_name(part.func) for part in parts if isinstance(part, ast.Call)}
+            if called & _CLOCKS or clocked.intersection(map(last_name, ast.walk(node.value))):
+                stored = {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+                clocked |= stored or {RESULT}
+    return clocked
 
 
 def function_program(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:

@@ -11,8 +11,8 @@ from .._describe.facts import dtype_name
 from .._live.autograd import grad_fn_of
 from .._render import words
 from .blame import Cause
-from .redirect import Remedy
 from .runner import Runner
+from .variant_recorder import Remedy
 from .variants import Variant
 
 _LOSS_SCALES = (2.0**15, 2.0**10)
@@ -30,11 +30,8 @@ class RemedySearch:
         """The advice, and whether a run confirmed it."""
         wider = dtype_name(variant.wider)
         best: tuple[float, Remedy] | None = None
-        candidates = (
-            list(dict.fromkeys(self._candidates(cause)))
-            if variant.dtype is not variant.wider or variant.autocast or variant.precision == "tf32"
-            else []
-        )
+        can_widen = variant.dtype is not variant.wider or variant.autocast or variant.precision == "tf32"
+        candidates = list(dict.fromkeys(self._candidates(cause))) if can_widen else []
         tried = 0
         for remedy in candidates:
             if self._seconds_left <= 0:
@@ -82,11 +79,8 @@ class RemedySearch:
         sites = [*filter(None, [cause.site]), *(s.place.site for s in suspects if s.place)]
         sites += [cause.amplifier.place.site] if cause.amplifier else []
         # An op that works in place is only as wide as the tensor that it writes to.
-        homes = [
-            s.home
-            for s in suspects
-            if s.home and source and s.place and source.place and s.place.site.line == source.place.site.line
-        ]
+        blamed_line = source.place.site.line if source and source.place else None
+        homes = [s.home for s in suspects if s.home and s.place and s.place.site.line == blamed_line]
         born = frozenset(home.born.site.line for home in homes if home.born and not home.input_name)
         held = tuple(dict.fromkeys(home.input_name for home in homes if home.input_name))
         if (cause.site and cause.site.in_optimizer) or (source and source.place and source.place.backward):
@@ -110,7 +104,10 @@ class RemedySearch:
 
 
 def _describe(remedy: Remedy, wider: str) -> str:
-    parts = [f"line{'s' * (len(remedy.lines) > 1)} {words.ranges(remedy.lines)}"] * bool(remedy.lines)
-    parts += [*remedy.modules, *([words.quoted(remedy.inputs, 3)] if remedy.inputs else [])]
-    scaling = f"scaling the loss by {remedy.loss_scale:.0f}" * (remedy.loss_scale != 1)
-    return " and ".join(filter(None, [scaling, f"keeping {words.listing(parts)} in {wider}" * bool(parts)]))
+    kept = list(remedy.modules)
+    if remedy.lines:
+        kept.insert(0, f"{'lines' if len(remedy.lines) > 1 else 'line'} {words.ranges(remedy.lines)}")
+    if remedy.inputs:
+        kept.append(words.quoted(remedy.inputs, 3))
+    scaling = f"scaling the loss by {remedy.loss_scale:.0f}" if remedy.loss_scale != 1 else ""
+    return words.join(" and ", scaling, f"keeping {words.listing(kept)} in {wider}" if kept else "")

@@ -21,15 +21,17 @@ from .._live.storage import is_plain
 from .._render import words
 from .._settings import Settings
 from . import devices
-from .attribution import Attribution, Record
+from .attribution import Attribution
 from .environment import environment
 from .isolate import Snapshot
 from .measure import Difference, measure
 from .observer import Observer, PeakMemory
 from .outputs import chosen_outputs, comparable, default_outputs
 from .program import Program
-from .redirect import Remedy, TimedMode, VariantRecorder
+from .redirect import TimedMode
 from .shadow import Growth, Shadow
+from .sources import Record
+from .variant_recorder import Remedy, VariantRecorder
 from .variants import Variant
 
 Silence = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -208,7 +210,7 @@ class Runner:
         if outcome.not_followed:
             return None
         shadow = Shadow(recorder, self.settings.blame_seconds)
-        shadow.adopt_inputs(pairs, self.snapshot.names)
+        shadow.twins.adopt_inputs(pairs, self.snapshot.names)
         recorder.on_constant, outcome.growth = shadow.adopt_constant, shadow.growth
         return shadow
 

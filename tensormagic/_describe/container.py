@@ -84,7 +84,8 @@ def _poisoned(members: Sequence[Found]) -> list[Found]:
             budget -= member.value.numel() if is_plain(member.value) else 0
             if budget < 0 or len(found) == _MOST_TROUBLED:
                 break
-            found += [member] * bool(poison_left_in(member.value))
+            if poison_left_in(member.value):
+                found.append(member)
     return found
 
 

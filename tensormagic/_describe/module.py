@@ -61,7 +61,7 @@ class ModuleDescription(Report):
         urgent = sorted(self.members, key=lambda m: not (m.trouble or m.tied_to or (any_grad and _grad_trouble(m))))
         kept = {member.name for member in urgent[: self.max_rows]}
         rows = [_row(member, any_grad) for member in self.members if member.name in kept]
-        header = ("name", "tensor", "device", "bytes", "", "grad norm" * any_grad)
+        header = ("name", "tensor", "device", "bytes", "", "grad norm" if any_grad else "")
         table = Table("sslrlr", rows, header)
         return [line(strong(self.type), *totals), table, *more_rows(len(self.members) - len(rows))]
 
@@ -101,7 +101,6 @@ def grad_norm(tensor: torch.Tensor) -> float | None:
 def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescription:
     members: list[Member] = []
     first_names: dict[object, str] = {}
-    parameters = trainable = nbytes = 0
     tensors: list[tuple[str, str, torch.Tensor]] = [
         ("parameter", *pair) for pair in torch.nn.Module.named_parameters(module, remove_duplicate=False)
     ]
@@ -112,24 +111,30 @@ def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescri
             region = region_of(tensor)
             identity = (region.buffer.identity, region.offset, facts.logical_bytes) if region else id(tensor)
             first = first_names.setdefault(identity, name)
-            size = facts.logical_bytes or 0
-            tied_to = first if first != name else None
             members.append(
                 Member(
-                    name,
-                    kind,
-                    facts.shape,
-                    facts.dtype,
-                    facts.device,
-                    size,
-                    facts.requires_grad,
-                    tied_to,
-                    grad_norm(tensor),
-                    poison_left_in(tensor),
+                    name=name,
+                    kind=kind,
+                    shape=facts.shape,
+                    dtype=facts.dtype,
+                    device=facts.device,
+                    bytes=facts.logical_bytes or 0,
+                    trainable=facts.requires_grad,
+                    tied_to=first if first != name else None,
+                    grad_norm=grad_norm(tensor),
+                    trouble=poison_left_in(tensor),
                 )
             )
-            if not tied_to:
-                elements = size // tensor.element_size() * (kind == "parameter")
-                parameters, trainable = parameters + elements, trainable + elements * facts.requires_grad
-                nbytes += size
-    return ModuleDescription(type(module).__name__, parameters, trainable, nbytes, tuple(members), settings.max_rows)
+    distinct = [member for member in members if not member.tied_to]
+    return ModuleDescription(
+        type=type(module).__name__,
+        parameters=sum(_elements(member) for member in distinct if member.kind == "parameter"),
+        trainable=sum(_elements(member) for member in distinct if member.kind == "parameter" and member.trainable),
+        bytes=sum(member.bytes for member in distinct),
+        members=tuple(members),
+        max_rows=settings.max_rows,
+    )
+
+
+def _elements(member: Member) -> int:
+    return math.prod(size if isinstance(size, int) else 0 for size in member.shape)

@@ -46,7 +46,9 @@ def sharing_phrase(aliases: Sequence[Alias], search: Search = "complete", most: 
         if names := [words.clip(alias.name, 70) for alias in aliases if alias.relation == relation]:
             remark = f" ({relation})" if relation != "overlaps" else ""
             phrase += [", and with " if phrase else "shares storage with ", strong(words.listing(names, most)), remark]
-    return [*phrase, " (search cut short)" * (search == "cut short" or len(aliases) >= MOST_SHARERS)]
+    if search == "cut short" or len(aliases) >= MOST_SHARERS:
+        phrase.append(" (search cut short)")
+    return phrase
 
 
 def fact_phrases(facts: Facts, sharing: Inline = "") -> list[Inline]:

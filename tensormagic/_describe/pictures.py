@@ -123,7 +123,9 @@ def _image(tensor: torch.Tensor, full: bool) -> Picture | None:
     levels = ((pixels / 2 - low / 2) / ((high / 2 - low / 2) or 1) * 255).round_().to(torch.uint8)
     strip = torch.nn.functional.pad(levels, (0, int(shown > 1)), value=128).permute(2, 0, 3, 1).flatten(1)
     caption = f"as {order} " + ("image" if total == 1 else f"images, {shown} of {total}")
-    caption += f", black {words.number(low)} to white {words.number(high)}" + (f", 1 pixel in {step}" * (step > 1))
+    caption += f", black {words.number(low)} to white {words.number(high)}"
+    if step > 1:
+        caption += f", 1 pixel in {step}"
     return Picture(charts.image(list(map(bytes, strip.tolist())), strip.shape[1] // channels, channels == 1), caption)
 
 
@@ -158,4 +160,4 @@ def storage_map(views: Sequence[tuple[str, Region]]) -> Picture | None:
     caption += "" if exact else " (some views are too tangled to map)"
     as_text = "\n".join("".join("#" if c else "." for c in covered) + f"  {name}" for name, covered in lanes)
     says_something = len(lanes) > 1 or not all(lanes[0][1])
-    return Picture(charts.strips(lanes, elements - 1), caption, as_text * says_something)
+    return Picture(charts.strips(lanes, elements - 1), caption, as_text if says_something else "")

@@ -56,10 +56,9 @@ class MemoryReport(Report):
         for device, total in self.totals.items():
             by_kind: Counter[str] = Counter()
             for storage in self.storages:
-                by_kind[storage.kind] += storage.bytes * (storage.device == device)
-            parts: list[Inline] = [
-                [dim(kind + " "), words.size(amount)] for kind, amount in by_kind.most_common() if amount
-            ]
+                if storage.device == device:
+                    by_kind[storage.kind] += storage.bytes
+            parts: list[Inline] = [[dim(kind + " "), words.size(amount)] for kind, amount in by_kind.most_common()]
             blocks.append(line(strong(f"{device} {words.size(total)}"), *parts))
         shown = [s for i, s in enumerate(self.storages) if i < self.max_rows // 2 or s.pinned_by_view][: self.max_rows]
         blocks.append(Table("rssl", list(map(_row, shown)), ("bytes", "device", "tensor", "held by")))

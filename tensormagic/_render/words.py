@@ -43,12 +43,17 @@ def count(amount: int, noun: str, plural: str = "") -> str:
     return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
 
 
+def join(separator: str, *parts: str | None) -> str:
+    """The parts that have something to say."""
+    return separator.join(filter(None, parts))
+
+
 def listing(items: Iterable[str], most: int = 4) -> str:
     """'a, b and c', or 'a, b and 7 more'."""
     words = list(items)
     if len(words) > most:
         words = [*words[: most - 1], f"{len(words) - most + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return join(" and ", ", ".join(words[:-1]), *words[-1:])
 
 
 def quoted(names: Iterable[str], most: int = 4) -> str:

@@ -28,7 +28,7 @@ class Meta(NamedTuple):
     def annotation(self) -> str:
         layout = f"non-contiguous, strides {self.strides}" if self.strides else ""
         device = str(self.device) if self.device.type != "cpu" else ""
-        return "  ".join(filter(None, [self.signature, device, layout, "requires_grad" * self.requires_grad]))
+        return words.join("  ", self.signature, device, layout, "requires_grad" if self.requires_grad else "")
 
 
 @dataclass(slots=True, eq=False)

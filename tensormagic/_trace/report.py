@@ -103,9 +103,14 @@ class TraceReport(Report):
         blocks += [_calls_fold(row, self.max_rows) for row in shown if len(row.calls) > 1][:8]
         blocks += [_ops_fold(row, self.max_rows) for row in shown if row.ops]
         blocks += [line(Span("not checked", "note"), region) for region in self.unwatched]
-        outcome = f"stopped by {self.error.partition(':')[0]}" if self.error else "no findings" * (not self.findings)
-        blocks.append(line(dim(", ".join(filter(None, [words.count(self.op_count, "op") + " watched", outcome])))))
+        blocks.append(line(dim(self._outcome())))
         return [*blocks, *(self.graph._document() if self.graph else ())]
+
+    def _outcome(self) -> str:
+        watched = words.count(self.op_count, "op") + " watched"
+        if self.error:
+            return f"{watched}, stopped by {self.error.partition(':')[0]}"
+        return watched if self.findings else f"{watched}, no findings"
 
     def _lines_worth_showing(self) -> list[Line]:
         blamed = {finding.line for finding in self.findings}
@@ -147,13 +152,15 @@ def _binding_phrases(binding: Binding) -> list[Inline]:
     signature, *rest = phrases.fact_phrases(facts, sharing)
     effect = {"copy": f"copy of {words.size(facts.logical_bytes or 0)}", "view": "view", "in place": "in place"}
     shapes = [words.shape(shape) for shape in binding.shapes]
+    if len(shapes) > 3:
+        shapes.insert(-1, "...")
     return [
         signature,
         f"= {words.number(binding.value, 4)}" if binding.value is not None else "",
         Span(binding.trouble, "warning") if binding.trouble else "",
         strong(effect[binding.effect]) if binding.effect in effect else "",
         *rest,
-        f"shape varied: {', '.join(shapes[:-1])}{', ...' * (len(shapes) > 3)}, {shapes[-1]}" if len(shapes) > 1 else "",
+        f"shape varied: {', '.join(shapes)}" if len(shapes) > 1 else "",
     ]
 
 
@@ -175,25 +182,28 @@ def _calls_fold(row: Line, most: int) -> Fold:
         for c in row.calls
         if c.depth <= depth
     ][: 3 * most]
-    hidden = [line(dim(f"... {len(row.calls) - len(rows)} more in .lines"))] * (len(rows) < len(row.calls))
-    return Fold(f"calls from line {row.line}" + " (its first run)" * (row.runs > 1), [Table("slll", rows), *hidden])
+    title = f"calls from line {row.line}" + (" (its first run)" if row.runs > 1 else "")
+    return Fold(title, [Table("slll", rows), *_more_in_lines(len(row.calls) - len(rows))])
 
 
 def _ops_fold(row: Line, most: int) -> Fold:
     rows: list[Sequence[Inline]] = []
     for (expression, place, module), group in groupby(row.ops[:most], lambda op: (op.expression, op.place, op.module)):
-        for i, op in enumerate(group):
-            flow = f"({', '.join(op.inputs)})" + (f" -> {op.output}" if op.output else "")
-            remarks = [
-                dim(op.effect) if op.effect in ("view", "copy", "write") else "",
-                dim(f"x{op.count:,}" + ", shapes vary" * op.varied) if op.count > 1 else "",
-            ]
-            rows.append(
-                (
-                    expression * (i == 0),
-                    line([strong(op.name), flow], *remarks),
-                    dim(f"{module} {place}".strip() * (i == 0)),
-                )
-            )
-    hidden = [line(dim(f"... {len(row.ops) - most} more in .lines"))] * (len(row.ops) > most)
-    return Fold(f"ops on line {row.line}", [Table("sll", rows), *hidden], open=True)
+        first, *rest = map(_op_phrases, group)
+        rows.append((expression, first, dim(words.join(" ", module, place))))
+        rows += [("", phrases, "") for phrases in rest]
+    return Fold(f"ops on line {row.line}", [Table("sll", rows), *_more_in_lines(len(row.ops) - most)], open=True)
+
+
+def _op_phrases(op: OpSummary) -> Inline:
+    flow = words.join(" -> ", f"({', '.join(op.inputs)})", op.output)
+    repeats = f"x{op.count:,}, shapes vary" if op.varied else f"x{op.count:,}"
+    return line(
+        [strong(op.name), flow],
+        dim(op.effect) if op.effect in ("view", "copy", "write") else "",
+        dim(repeats) if op.count > 1 else "",
+    )
+
+
+def _more_in_lines(hidden: int) -> list[Block]:
+    return [line(dim(f"... {hidden} more in .lines"))] if hidden > 0 else []

@@ -15,6 +15,7 @@ from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
 from .._render.findings import Finding
 from .._settings import Settings
 from .history import History, tensors_among
+from .provenance import follow
 from .records import Failure, Op, Value
 from .statements import Statement
 from .table import TableBuilder
@@ -87,6 +88,12 @@ class Run:
         """The last statement of the cell that ran and bound this name."""
         ran = (s for s in self.statements.values() if name in dict(s.targets) and self.table.runs_of(s))
         return max(ran, key=lambda statement: statement.line, default=None)
+
+    def temporary_behind(self, value: Value) -> Value | None:
+        """What a value is a view of, if the running statement made that and no variable holds it."""
+        base = follow(value, lambda child, parent: child.memory == parent.memory)
+        is_new = base.op is not None and base.op.index >= self.statement_first_op and base.op.name != "from_numpy"
+        return base if is_new and not base.name else None
 
     def first_target(self, line: int) -> str:
         """The first name that a line binds, or nothing."""

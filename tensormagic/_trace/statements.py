@@ -38,7 +38,8 @@ def statements_by_line(cell: Cell) -> dict[int, Statement]:
         statement = by_line.get(node.lineno)
         if statement is None:
             statement = Statement(node.lineno, cell.line(node.lineno).rstrip(), is_header=is_compound)
-            statement.source += " ..." * (last > node.lineno)
+            if last > node.lineno:
+                statement.source += " ..."
         statement.is_one_line_loop |= isinstance(node, _LOOPS) and node.body[0].lineno == node.lineno
         _read(statement, parts, cell.text)
         by_line.update(dict.fromkeys(range(node.lineno, max(node.lineno, last) + 1), statement))

@@ -35,7 +35,7 @@ def site_of(value: Value) -> Site | None:
 def made(value: Value) -> tuple[Site | None, str]:
     """The step that made a value."""
     name = value.name or (value.op.site.expression if value.op and value.op.site.offset >= 0 else "")
-    return site_of(value), f"{name}: " * bool(name) + value.meta.annotation
+    return site_of(value), words.join(": ", name, value.meta.annotation)
 
 
 def made_in_order(*values: Value | None) -> list[tuple[Site | None, str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -11,23 +10,22 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from .._capture import ops
 from .._capture.sites import Locator, Site
 from .._capture.source import resolve
-from .._describe.facts import dtype_name, facts_of
+from .._describe.facts import facts_of
 from .._describe.phrases import Alias
 from .._live.aliases import AliasIndex
 from .._live.scope import user_variables
 from .._live.storage import fits_storage, is_plain
 from .._live.walk import is_module, is_tensor, tensors_in
 from .._render import words
+from .effects import remarks_on
 from .history import History, meta_of
 from .records import Meta, Op
 from .report import Binding, Call, Line, OpSummary
 from .statements import Statement
 
 _MOST_BINDINGS, _MOST_SHAPES, _MOST_CALLS, _MOST_OP_KINDS = 8, 4, 400, 2_000
-_MAY_COPY = ops.CASTS | {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "clone", "getitem", "repeat"}
 
 
 @dataclass
@@ -79,6 +77,7 @@ class TableBuilder:
         self._rows: dict[Statement, _Row] = {}
         self._open_calls: list[tuple[_Row, int, int]] = []
         self._first_op = 0
+        self._aliases: AliasIndex | None = None
         self.row = _Row()  # Ops outside any statement go to a row that is never shown.
         self.trouble_in: Callable[[torch.Tensor], str] = lambda tensor: ""
 
@@ -101,10 +100,7 @@ class TableBuilder:
             kind.varied |= kind.result != op.result
         elif len(row.op_kinds) < _MOST_OP_KINDS:
             row.op_kinds[op.site, op.name] = _OpKind([value.meta for value in op.inputs[:4]], op.result, op.effect)
-            if (op.site.in_cell and not op.site.in_optimizer and not op.site.module) or (
-                op.effect == "copy" and op.result and op.inputs and op.result.device != op.inputs[0].meta.device
-            ):
-                row.remarks.update(_remarks(op))
+            row.remarks.update(remarks_on(op))
 
     def add_gradients(self, leaves: Callable[[], list[torch.Tensor]]) -> None:
         if self.row.runs <= 2:
@@ -116,25 +112,27 @@ class TableBuilder:
 
     def end(self, statement: Statement, completed: bool) -> None:
         row, self.row = self.row, _Row()
-        if not completed or not (statement.targets or row.written):
-            return
+        if completed and (statement.targets or row.written):
+            try:
+                self._bind_results(row, statement)
+            finally:
+                self._aliases = None  # It holds the user's tensors.
+
+    def _bind_results(self, row: _Row, statement: Statement) -> None:
         namespace = self._namespace()
-        index: list[AliasIndex] = []
         for name, node in statement.targets:
             value = resolve(node, namespace)
             if is_tensor(value):
                 self._history.bind(value, name)
-                self._bind(row, name, value, namespace, index)
+                self._bind(row, name, value)
             elif row.runs <= 2 and type(value) not in (int, float, str, type(None)):
-                self._bind_members(row, name, value, namespace, index)
+                self._bind_members(row, name, value)
         if 0 < len(row.written) <= 2 and not (statement.targets and row.bound):
             for name in row.written:
                 if is_tensor(value := namespace.get(name)):
-                    self._bind(row, name, value, namespace, index)
+                    self._bind(row, name, value)
 
-    def _bind_members(
-        self, row: _Row, name: str, value: Any, namespace: Mapping[str, Any], index: list[AliasIndex]
-    ) -> None:
+    def _bind_members(self, row: _Row, name: str, value: Any) -> None:
         members, _ = tensors_in(value, name, self._budget)
         if members:
             self._history.learn_names({name: value}, self._budget)
@@ -144,20 +142,17 @@ class TableBuilder:
             )
         elif not isinstance(value, torch.optim.Optimizer):
             for member in members[:4]:
-                self._bind(row, member.name, member.value, namespace, index)
+                self._bind(row, member.name, member.value)
             if len(members) > 4:
                 row.remarks[name] = f"{name} holds {len(members) - 4:,} more"
 
-    def _bind(
-        self, row: _Row, name: str, tensor: torch.Tensor, namespace: Mapping[str, Any], index: list[AliasIndex]
-    ) -> None:
+    def _bind(self, row: _Row, name: str, tensor: torch.Tensor) -> None:
         bound = row.bound.get(name)
         if bound is None:
             if len(row.bound) >= _MOST_BINDINGS:
                 return
-            if not index:
-                index.append(AliasIndex(user_variables(namespace), self._budget))
-            sharers = [Alias(sharer.found.name, sharer.relation) for sharer in index[0].sharers(tensor)]
+            self._aliases = self._aliases or AliasIndex(user_variables(self._namespace()), self._budget)
+            sharers = [Alias(sharer.found.name, sharer.relation) for sharer in self._aliases.sharers(tensor)]
             aliases = tuple(alias for alias in sharers if alias.name != name)[:8]
             first = Binding(name, facts_of(tensor), self._effect(row, name, tensor), aliases)
             bound = row.bound[name] = _Bound(first, [])
@@ -176,11 +171,9 @@ class TableBuilder:
             return "in place" if name in row.written else "existing"
         if op.name == "from_numpy":
             return "view"
-        return (
-            {"write": "in place", "relabel": "new"}.get(op.effect, op.effect)
-            if op.effect != "write" or op.inputs[0].name
-            else "new"
-        )
+        if op.effect == "write":  # To a temporary, as in `torch.ones(3).mul_(2)`, or to something that was there.
+            return "in place" if op.inputs[0].name else "new"
+        return "new" if op.effect == "relabel" else op.effect
 
     def call_started(self, frame: FrameType) -> bool:
         row, code = self.row, frame.f_code
@@ -221,17 +214,17 @@ class TableBuilder:
             changed = tuple(name for name in row.written if name not in row.bound)
             lines.append(
                 Line(
-                    statement.line,
-                    statement.source,
-                    runs,
-                    row.ops,
-                    bindings,
-                    changed,
-                    tuple(row.gradients),
-                    tuple(row.remarks.values()),
-                    statement is raised_in,
-                    tuple(row.calls),
-                    tuple(summaries),
+                    line=statement.line,
+                    source=statement.source,
+                    runs=runs,
+                    op_count=row.ops,
+                    tensors=bindings,
+                    changed=changed,
+                    gradients=tuple(row.gradients),
+                    remarks=tuple(row.remarks.values()),
+                    raised=statement is raised_in,
+                    calls=tuple(row.calls),
+                    ops=tuple(summaries),
                 )
             )
         return tuple(lines)
@@ -248,41 +241,3 @@ def _signatures(value: Any) -> tuple[str, ...]:
         for found in tensors_in(value, "", 50)[0][:3]
         if not any(is_module(s.value) for s in found.lineage())
     )
-
-
-def effect_of(op: Op, result_memory: int) -> str:
-    for value in op.inputs:
-        if result_memory and value.memory == result_memory:
-            return "view"
-    return "copy" if op.name in _MAY_COPY or op.name in ops.CONSTRUCTORS else "new"
-
-
-def _remarks(op: Op) -> dict[str, str]:
-    """What an op did that its spelling does not show."""
-    result, remarks = op.result, {}
-    if result is None or not op.inputs:
-        return {}
-    first = op.inputs[0].meta
-    if op.effect == "copy" and result.device != first.device:
-        remarks["moved"] = f"{words.size(_bytes(result))} moved from {first.device} to {result.device}"
-    elif op.effect == "copy" and op.name in ("reshape", "reshape_as", "flatten", "ravel", "contiguous"):
-        remarks[op.name] = f"{op.name} copied {words.size(_bytes(result))}"
-    if op.name.removesuffix("_") in ops.ELEMENTWISE_PAIRS and len(op.inputs) > 1:
-        metas = [value.meta for value in op.inputs]
-        stretched = [words.shape(m.shape) for m in metas if m.shape and m.shape != result.shape]
-        if stretched:
-            remarks["broadcast"] = f"broadcast {words.listing(stretched)} to {words.shape(result.shape)}"
-        promoted = {dtype_name(m.dtype) for m in metas if m.dtype not in (result.dtype, torch.bool) and m.shape}
-        if promoted and result.dtype != torch.bool and op.effect != "write":
-            remarks["promoted"] = f"{words.listing(sorted(promoted))} promoted to {dtype_name(result.dtype)}"
-    elif op.name in ("cat", "stack") and (
-        narrow := {dtype_name(v.meta.dtype) for v in op.inputs if v.meta.dtype != result.dtype}
-    ):
-        remarks["promoted"] = f"{words.listing(sorted(narrow))} promoted to {dtype_name(result.dtype)}"
-    elif op.name in ops.ELEMENTWISE_PAIRS and result.dtype not in (first.dtype, torch.bool) and op.name != "where":
-        remarks["promoted"] = f"{dtype_name(first.dtype)} promoted to {dtype_name(result.dtype)}"
-    return remarks
-
-
-def _bytes(meta: Meta) -> int:
-    return math.prod(meta.shape) * meta.dtype.itemsize

@@ -11,11 +11,11 @@ from .. import _torch_internals as internals
 from .._capture import ops
 from .._capture.recorder import Constant, Recorder
 from .._capture.sites import Site
+from .effects import effect_of
 from .failures import read_failure
 from .history import PLAIN, tensors_among
 from .records import Op, Value
 from .run import Check, LiveCall, Run
-from .table import effect_of
 
 # A loop's bookkeeping (its optimizer's ops, and reading or clearing `.grad`) is the same at every step.
 STEPS_IN_FULL = 10
@@ -90,11 +90,8 @@ class Watcher(Recorder):
         if kwargs:
             op.kwargs = dict(zip(kwargs, frozen[len(args) :], strict=True))
         call = LiveCall(op, func, args, kwargs, tensors, _write_targets(name, args, kwargs, tensors))
-        kind = (
-            name,
-            bool(call.written),
-            self._run.history.runs_at(site) > STEPS_IN_FULL and self._run.table.row.runs > STEPS_IN_FULL,
-        )
+        is_late = self._run.table.row.runs > STEPS_IN_FULL and history.runs_at(site) > STEPS_IN_FULL
+        kind = (name, bool(call.written), is_late)
         before, call.after = self._hooks.get(kind) or self._hooks_for(*kind)
         for hook in before:
             hook(call)

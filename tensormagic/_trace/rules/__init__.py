@@ -25,7 +25,9 @@ from .float64 import SilentFloat64
 from .integer_wrap import IntegerWrap
 from .kept_graphs import KeptGraphs
 from .lost_gradients import LostGradients
+from .lost_writes import LostWrites
 from .nonfinite import NonFinite
+from .numpy_writes import NumpyWrites
 from .saved_tensors import SavedTensors
 from .stale_gradients import StaleGradients
 
@@ -53,7 +55,9 @@ CHECKS: tuple[type[Check], ...] = (
     SavedTensors,
     AccidentalBroadcast,
     IntegerWrap,
+    LostWrites,
     AliasedWrites,
+    NumpyWrites,
     LostGradients,
     StaleGradients,
     NonFinite,

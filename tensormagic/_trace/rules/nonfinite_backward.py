@@ -85,5 +85,6 @@ class BackwardWatch:
         names = {value.memory: run.name(value) for value in op.inputs}
         operands = [(names.get(internals.memory_id(tensor), op.site.expression), tensor) for tensor in saved]
         story = f"the backward of `{op.site.expression}` on {op.site.words} makes {poison}"
-        story += f" for {words.quoted(names.values(), 2)}" * bool(names)
+        if names:
+            story += f" for {words.quoted(names.values(), 2)}"
         return story + offending_inputs(op.name, gradient, poison, operands)

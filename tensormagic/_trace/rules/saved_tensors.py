@@ -64,7 +64,7 @@ class SavedTensors(Check):
         named = follow(victim, lambda child, parent: not child.name and parent.memory == child.memory)
         name = run.name(named)
         others = sorted({v.name for _, v in run.history.live() if v.memory == memory and v.name} - {name})
-        who = "the optimizer step on " * writer.site.in_optimizer + writer.site.words
+        who = f"the optimizer step on {writer.site.words}" if writer.site.in_optimizer else writer.site.words
         shared = f" (the memory of `{others[0]}`)" if others else ""
         message = f"{who} overwrote `{name}`{shared}, which {saved_on} for the backward pass"
         if writer.site.in_optimizer:

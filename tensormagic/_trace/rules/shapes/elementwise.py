@@ -1,0 +1,98 @@
+"""Operands that cannot be broadcast together, and masks and assignments that do not fit."""
+
+from __future__ import annotations
+
+import math
+from itertools import combinations
+
+import torch
+
+from ...._capture import ops
+from ...._render import words
+from ...provenance import (
+    dropped_dimension,
+    made_by,
+    origin_of_dimension,
+    origin_of_shape,
+)
+from ...records import Failure, Value
+from ...run import Run
+from ...story import shaped
+from .suspects import EDITS, Mismatch, clash, likelier
+
+
+def broadcast(failure: Failure, run: Run) -> Mismatch | None:
+    op = failure.op
+    name = op.name.removesuffix("_")
+    if name not in ops.ELEMENTWISE_PAIRS | ops.PAIRED_LOSSES | {"copy"}:
+        return None
+    for a, b in combinations(op.inputs, 2):
+        problem = f"{name} cannot combine {shaped(a, run)} with {shaped(b, run)}"
+        if (dim := clash(a.shape, b.shape)) is not None:
+            return _sizes_clash(
+                f"{problem}: lined up from the right, {a.shape[dim]} meets {b.shape[dim]}", a, b, dim, run
+            )
+        small, large = (origin_of_shape(value) for value in sorted((a, b), key=_rank))
+        if name != op.name and a is op.inputs[0] and torch.broadcast_shapes(a.shape, b.shape) != a.shape:
+            need, origin = "in place, the result must keep the left shape", likelier(large, small)
+        elif name.startswith("binary_cross") and a.shape != b.shape and b is op.inputs[1]:
+            need, origin = "the shapes must be equal", large
+        else:
+            continue
+        return Mismatch(f"{problem}: {need}", "`squeeze` or `unsqueeze` one side", origin if origin.op else small)
+    return None
+
+
+def _rank(value: Value) -> int:
+    return len(value.shape)
+
+
+def _sizes_clash(problem: str, a: Value, b: Value, dim: int, run: Run) -> Mismatch:
+    small, large = sorted((a, b), key=_rank)
+    made_small = origin_of_shape(small)
+    if (dropped := dropped_dimension(made_small)) is not None:
+        restored = (*small.shape[:dropped], 1, *small.shape[dropped:])
+        if clash(restored, large.shape) is None:
+            return Mismatch(problem, "pass `keepdim=True` to that reduction", made_small)
+    spare = _rank(large) - _rank(small)
+    for start in range(spare):  # It would fit further to the left.
+        if large.shape[start : start + _rank(small)] == small.shape:
+            fix = f"line it up with `{run.name(small)}[...{', None' * (spare - start)}]`"
+            origin = likelier(made_small, origin_of_dimension(large, dim))
+            return Mismatch(problem, fix, origin if made_by(origin, EDITS) else made_small)
+    origin = likelier(origin_of_dimension(a, dim), origin_of_dimension(b, dim))
+    return Mismatch(problem, "make those sizes equal, or make one of them 1", origin, "That size")
+
+
+def mask_or_assignment(failure: Failure, run: Run) -> Mismatch | None:
+    op = failure.op
+    x, index = op.inputs[0], op.argument(1)
+    if op.name not in ("getitem", "setitem"):
+        return None
+    if isinstance(index, Value) and index.meta.dtype is torch.bool:
+        if index.shape != x.shape[: len(index.shape)]:
+            problem = f"the mask {shaped(index, run)} does not match {shaped(x, run)}"
+            return Mismatch(
+                problem,
+                "a mask must match the leading dimensions",
+                likelier(origin_of_shape(index), origin_of_shape(x)),
+            )
+    elif op.name == "setitem" and failure.error_type is RuntimeError and isinstance(source := op.args[2], Value):
+        slot = _sliced_shape(x.shape, index if isinstance(index, tuple) else (index,))
+        if slot is not None and (clash(slot, source.shape) or math.prod(source.shape) > math.prod(slot)):
+            problem = f"cannot put {shaped(source, run)} into a part of `{run.name(x)}` with shape {words.shape(slot)}"
+            return Mismatch(
+                problem,
+                "make the slice and the value the same shape",
+                likelier(origin_of_shape(source), origin_of_shape(x)),
+            )
+    return None
+
+
+def _sliced_shape(shape: tuple[int, ...], index: tuple[object, ...]) -> tuple[int, ...] | None:
+    if not all(type(item) in (int, slice) for item in index):
+        return None
+    kept = [
+        len(range(*item.indices(size))) for item, size in zip(index, shape, strict=False) if isinstance(item, slice)
+    ]
+    return (*kept, *shape[len(index) :])
