@@ -102,3 +102,10 @@ def _name_of(func: Any) -> str | None:
 
 def is_write(name: str) -> bool:
     return (name[-1] == "_" or name == "setitem") and name not in RELABELS
+
+
+def unseen_constructor(called: str) -> str | None:
+    """The name of a call that makes a tensor without passing through any mode, or None for other calls."""
+    if called.endswith("Tensor"):
+        return "Tensor"
+    return called if called in ("from_numpy", "from_dlpack", "frombuffer", "Parameter") else None

@@ -113,6 +113,11 @@ def resolve(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
         key = node.slice.value if isinstance(node.slice, ast.Constant) else resolve(node.slice, namespace)
         if type(key) in (int, str) and issubclass(type(owner), dict):
             return dict.get(owner, key)
+        if type(key) in (int, str) and is_module(owner):  # Sequential, ModuleList, ModuleDict and their like.
+            members = {name: member for group in module_members(owner) for name, member in group.items()}
+            if type(key) is int and -len(members) <= key < len(members):
+                return list(members.values())[key]
+            return members.get(str(key))
         if type(key) is int and type(owner) in (list, tuple) and -len(owner) <= key < len(owner):
             return owner[key]
     return None

@@ -21,7 +21,7 @@ from .twins import Place, Twin, view_like
 
 _UPDATES = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv", "clamp", "clamp_min", "clamp_max"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
-_MOST_SHARES = 12
+_MOST_SHARES, _MOST_HOMES = 12, 4
 
 
 class Attribution:
@@ -86,15 +86,17 @@ class Attribution:
         return operands
 
     def _attribute(self, step: Step, output: Output, twin: Twin, operands: list[Operand]) -> None:
-        tensor, in_place, width = step.outputs[output.position], bool(step.replay.written), len(step.outputs)
-        if width > 1 and in_place:  # A foreach op: only the operands in step with this output count.
+        tensor, width = step.outputs[output.position], len(step.outputs)
+        in_place = step.replay.changes(tensor)
+        if width > 1 and step.replay.written:  # A foreach op: only the operands in step with this output count.
             operands = [operand for operand in operands if operand.position % width == output.position]
-        is_update = width == 1 and plain_name(step) in _UPDATES
+        is_update = (width == 1 and plain_name(step) in _UPDATES) or (in_place and bool(step.replay.statistics))
         updated = [value for value in step.real_operands if is_update and value.shape == tensor.shape]
         record, tags = self._sources.own_error(step.place, tensor.dtype, output.real, output.local, updated)
         if in_place:
             for source in record.shares:
-                source.home = twin
+                if len(source.homes) < _MOST_HOMES and twin not in source.homes:
+                    source.homes.append(twin)
         if operands:
             inheritance = Inheritance(step, output, operands, self._sources)
             inherited_tags = inheritance.add_to(record)

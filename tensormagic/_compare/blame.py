@@ -77,7 +77,8 @@ def _explain(source: Source, share: float, amplifier: Amplifier | None) -> Cause
     if amplifier and amplifier.place != place and kind != "overflow":
         text += f"; {spelled(amplifier.place)} on line {amplifier.place.site.line} {_amplification(amplifier)}"
         step = amplifier.place.site.step("cancellation" if amplifier.cancels else "amplifies it")
-        steps = [earlier for earlier in steps if earlier.place != step.place] + [step]
+        if not steps or steps[0].place != step.place:
+            steps.append(step)
         if amplifier.cancels and (kind == "rounding" or not place):
             kind, hint = "cancellation", "rearrange it so that large, nearly equal values are not subtracted"
     site = place.site if place else amplifier.place.site if amplifier else None

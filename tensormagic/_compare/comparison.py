@@ -7,6 +7,7 @@ import io
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -101,8 +102,6 @@ class Comparison:
             error_by_line=dict(sorted(growth.by_line.items())) if growth else {},
             error_by_module=growth.by_module if growth else {},
         )
-        if growth and growth.unchecked:
-            self._note(variant, f"{words.listing(sorted(growth.unchecked))} was not checked for blame")
         if outcome.not_compared:
             self._note(variant, f"not compared, as missing or unreadable: {words.quoted(outcome.not_compared)}")
         self._note(variant, outcome.not_followed)
@@ -115,18 +114,32 @@ class Comparison:
             return result, [Finding("absorbed_overflow", "note", message, "", place.site.line, place.site.location)]
         return result, []
 
+    @cached_property
+    def _unrepeatable(self) -> set[str]:
+        """The outputs that change from run to run, as with an unseeded generator. No arithmetic is to blame."""
+        again = self._runner.run(self._reference)
+        return {name for name, difference in again.differences.items() if difference.is_wrong}
+
     def _note(self, variant: Variant, text: str) -> None:
         if text:
             self.report.notes.append(f"{variant.label}: {text}")
 
     def _accuracy_findings(self, variant: Variant, outcome: Outcome) -> list[Finding]:
         wrong = {name: difference for name, difference in outcome.differences.items() if difference.is_wrong}
+        if self._options.blame and (unsteady := [name for name in wrong if name in self._unrepeatable]):
+            message = (
+                f"{words.quoted(unsteady)} cannot be compared in {variant.label}: two runs of the reference disagree"
+            )
+            fix = "seed every generator that the code creates, or draw the data in an earlier cell"
+            return [Finding("not_repeatable", "warning", message, fix, None, None)]
         records = {}
         if self._options.blame and not outcome.not_followed:
             self._options.progress(f"{variant.label}: finding the cause")
             deep = self._runner.run(variant, follow="blame")
             records = {} if deep.not_followed else deep.records
             self._note(variant, deep.not_followed)
+            if deep.growth and deep.growth.unchecked:
+                self._note(variant, f"not checked for blame: {words.listing(sorted(deep.growth.unchecked))}")
         groups: dict[object, tuple[Cause | None, list[str]]] = {}
         for name in reversed(wrong):  # The last output is usually the one that matters.
             cause = cause_of(records[name], math.isinf(wrong[name].badness)) if name in records else None

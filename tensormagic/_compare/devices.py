@@ -77,54 +77,12 @@ def device_rng_kept(device: torch.device) -> Iterator[None]:
             _backend(each).set_rng_state(state, each)
 
 
-def _tf32_switches() -> list[tuple[Any, str, Any, Any]]:
-    """(owner, attribute, on, off). Once the newer API has been used, even reading the older one can raise."""
-    backends: Any = torch.backends
-    if hasattr(backends, "fp32_precision"):
-        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-        return [(owner, "fp32_precision", "tf32", "ieee") for owner in owners]
-    return [(owner, "allow_tf32", True, False) for owner in (backends.cuda.matmul, backends.cudnn)]
-
-
-def set_tf32(enabled: bool) -> None:
-    for owner, attribute, on, off in _tf32_switches():
-        setattr(owner, attribute, on if enabled else off)
-
-
 @contextlib.contextmanager
-def backend_flags_kept() -> Iterator[None]:
-    backends: Any = torch.backends
-    flags = [(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")]
-    flags += [
-        (backends.mkldnn, "enabled"),
-        *((backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
-    ]
-    if hasattr(backends, "fp32_precision"):
-        flags += [(backends, "fp32_precision"), (backends.mkldnn.matmul, "fp32_precision")]
-    flags += [switch[:2] for switch in _tf32_switches()]
-    before = [getattr(owner, name) for owner, name in flags]
-    older = _older_flags()
+def without_fused_rnns() -> Iterator[None]:
+    """oneDNN's LSTM has no float64 form, so it could not be followed."""
+    backend: Any = torch.backends.mkldnn
+    enabled, backend.enabled = backend.enabled, False
     try:
         yield
     finally:
-        # The older setters also write the newer flags, so they go first.
-        for (setter, value), (_, now) in zip(older, _older_flags(), strict=True):
-            if value is not None and now != value:
-                setter(value)
-        for (owner, name), value in zip(flags, before, strict=True):
-            if getattr(owner, name) != value:
-                setattr(owner, name, value)
-
-
-def _older_flags() -> list[tuple[Callable[[Any], None], Any]]:
-    def read(getter: Callable[[], Any]) -> Any:
-        try:
-            return getter()
-        except RuntimeError:
-            return None
-
-    cudnn = torch.backends.cudnn
-    return [
-        (torch.set_float32_matmul_precision, read(torch.get_float32_matmul_precision)),
-        (lambda value: setattr(cudnn, "allow_tf32", value), read(lambda: cudnn.allow_tf32)),
-    ]
+        backend.enabled = enabled

@@ -39,6 +39,13 @@ class DiffReport(Report):
     picture: Picture | None = field(default=None, metadata=DISPLAY_ONLY)
     max_rows: int = field(default=40, metadata=DISPLAY_ONLY)
 
+    def assert_close(self, tolerance: float | None = None) -> None:
+        """Raise AssertionError if a member is off by more than `tolerance`, is on one side only, or none was read."""
+        __tracebackhide__ = True
+        is_off = any(d.is_wrong if tolerance is None else d.exceeds(tolerance) for d in self.differences)
+        if is_off or self.only_in_a or self.only_in_b or not self.differences:
+            raise AssertionError(repr(self))
+
     def _records(self) -> Sequence[Any]:
         return self.differences
 
@@ -66,7 +73,9 @@ class DiffReport(Report):
 def _members(value: Any, name: str, settings: Settings) -> dict[str, Any]:
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
-    members = {"": value} if type(value) is int else members_of("", value, settings.max_search_objects)
+    members = (
+        {"": value} if type(value) is int else members_of("", value, settings.max_search_objects, (float, int, bool))
+    )
     if not members:
         raise BadInput(f"`{name}` is of type {type(value).__name__} and holds no tensor")
     # A state dict's keys read better bare.

@@ -11,7 +11,7 @@ from .. import _torch_internals as internals
 
 aten = torch.ops.aten
 # These take a seed for their dropout, but are mostly other arithmetic.
-_FUSED = ("attention", "rnn", "lstm", "gru", "rrelu", "transformer")
+_FUSED = ("attention", "rnn", "lstm", "gru", "transformer")
 _BELOW_ONE = {"rand", "rand_like"}
 
 Dispatch = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -26,6 +26,8 @@ def shared_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: 
     name = internals.aten_name(op)
     if name == "native_dropout":
         return _dropout(args, dispatch)
+    if name.startswith("rrelu"):
+        return _rrelu(op, args, kwargs, dispatch)
     tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Tensor)]
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
@@ -39,20 +41,14 @@ def shared_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: 
     drawn = op(*plain_args, **plain_kwargs)
     if not isinstance(drawn, torch.Tensor):
         return op(*args, **kwargs)
-    if (
-        drawn.is_floating_point()
-        and dtype.itemsize < 4
-        and (name in _BELOW_ONE or (name == "uniform_" and len(args) == 1))
-    ):
+    is_below_one = name in _BELOW_ONE or (name == "uniform_" and len(args) == 1)
+    if is_below_one and drawn.is_floating_point() and dtype.itemsize < 4:
         drawn.clamp_(max=1 - torch.finfo(dtype).eps / 2)  # Rounding must not turn a uniform draw into 1.
     if written := internals.written_arguments(op):
         position, key = written[0]
         return dispatch(aten.copy_.default, (args[position] if position < len(args) else kwargs[key], drawn), {})
-    return dispatch(
-        aten._to_copy.default,
-        (drawn,),
-        {"dtype": dtype if drawn.is_floating_point() else drawn.dtype, "device": device},
-    )
+    target = {"dtype": dtype if drawn.is_floating_point() else drawn.dtype, "device": device}
+    return dispatch(aten._to_copy.default, (drawn,), target)
 
 
 def _plain(value: Any) -> Any:
@@ -70,3 +66,13 @@ def _dropout(args: Sequence[Any], dispatch: Dispatch) -> tuple[torch.Tensor, tor
     mask = (keep.fill_(1) if train is False else keep.bernoulli_(1 - p)).bool().to(x.device)
     scale = 1.0 if train is False else 1 / (1 - p) if p < 1 else 0.0
     return dispatch(aten.mul.Tensor, (dispatch(aten.mul.Tensor, (x, mask), {}), scale), {}), mask
+
+
+def _rrelu(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: Dispatch) -> Any:
+    """torch draws only for negative elements, so one flipped sign would shift every later draw. Draw for all."""
+    if len(args) < 5 or not args[4]:  # Not in training.
+        return dispatch(op, args, kwargs)
+    x, noise, lower, upper = args[:4]
+    slopes = torch.empty(x.shape, device="cpu", dtype=torch.float32).uniform_(lower, upper)
+    noise.copy_(torch.where(x > 0, 1, slopes.to(x.device)))
+    return dispatch(aten.mul_.Tensor if internals.aten_name(op).endswith("_") else aten.mul.Tensor, (x, noise), {})

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from . import devices
+from . import devices, flags
 from .variants import Variant
 
 
@@ -24,24 +24,16 @@ def environment(variant: Variant) -> Iterator[None]:
         restore(torch.set_rng_state, torch.get_rng_state())
         restore(random.setstate, random.getstate())
         restore(numpy.random.set_state, numpy.random.get_state())
-        restore(torch.set_default_dtype, torch.get_default_dtype())
-        restore(_restore_default_device, torch.get_default_device())
-        restore(torch.set_grad_enabled, torch.is_grad_enabled())
-        restore(
-            _restore_determinism,
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
         restore(setattr, torch, "from_numpy", torch.from_numpy)
         stack.enter_context(devices.device_rng_kept(variant.device))
-        stack.enter_context(devices.backend_flags_kept())
+        stack.enter_context(flags.switches_kept())
         stack.enter_context(warnings.catch_warnings())
         # A copied optimizer has lost the wrapper that a scheduler looks for.
         warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
         if "torch._dynamo" in sys.modules:  # Compiled code cannot be followed op by op.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if variant.device.type == "cuda":
-            devices.set_tf32(variant.precision == "tf32")
+            flags.set_tf32(variant.precision == "tf32")
             stack.enter_context(torch.cuda.device(variant.device))
         if variant.autocast:
             # Cached casts would go stale at the first optimizer step.
@@ -55,13 +47,3 @@ def environment(variant: Variant) -> Iterator[None]:
 
         torch.from_numpy = from_numpy_in_variant  # type: ignore[assignment]  # No mode sees this call.
         yield
-
-
-def _restore_default_device(device: torch.device) -> None:
-    if torch.get_default_device() != device:
-        torch.set_default_device(None if device.type == "cpu" else device)
-
-
-def _restore_determinism(enabled: bool, warn_only: bool) -> None:
-    if torch.are_deterministic_algorithms_enabled() != enabled:  # Setting it imports the compiler.
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -35,9 +35,13 @@ def gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return difference.nan_to_num_(math.inf, math.inf).masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
 
 
+def magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor if tensor.is_complex() else tensor.double()).abs()
+
+
 def size_of(tensor: torch.Tensor) -> float:
     """The L2 norm of the finite elements."""
-    tensor = tensor if tensor.is_floating_point() else tensor.abs() if tensor.is_complex() else tensor.double()
+    tensor = tensor if tensor.is_floating_point() else magnitude(tensor)
     norm: float = torch.linalg.vector_norm(tensor).item()
     if math.isfinite(norm):
         return norm

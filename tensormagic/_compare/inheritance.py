@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 import torch
 
-from .float64 import element, gap, size_of
+from .float64 import element, gap, magnitude, size_of
 from .shadow import Step
 from .sources import Amplifier, Record, Source, Sources, tags_like
 from .twins import view_like
 
 # Through these, absolute error passes on; through other ops, relative error does.
 _ADDITIVE = {"add", "sub", "rsub", "cat", "stack", "where", "copy", "index_put", "index_add", "scatter_add", "lerp"}
+# These weigh their operands so unevenly that only a replay can tell which one matters.
+_UNEVEN = {"lerp", "addcmul", "addcdiv", "native_batch_norm"}
 _COPIES = {"_to_copy", "copy", "masked_fill", "fill"}
+_DIM_POSITIONS = {"sum": 1, "mean": 1, "linalg_vector_norm": 2}
 _AMPLIFYING = 4
-_MOST_REPLAYED = 4
+_MOST_REPLAYED = 5
 
 
 class Operand(NamedTuple):
@@ -55,6 +58,7 @@ class Inheritance:
     def __init__(self, step: Step, output: Output, operands: list[Operand], sources: Sources) -> None:
         self._step, self._output, self._operands, self._sources = step, output, operands, sources
         self._name = plain_name(step)
+        self._is_uneven = self._name in _UNEVEN or step.replay.kwargs.get("alpha", 1) != 1
         self.error = gap(output.local, output.exact)
         self._mass = size_of(self.error)
         relative = self._mass / (size_of(output.exact) or self._mass or 1)
@@ -99,7 +103,7 @@ class Inheritance:
     def _weights(self, amplifies: bool) -> list[float]:
         """How much of the inherited error each operand brings. Where it matters, that is measured by replay."""
         step, output = self._step, self._output
-        if not amplifies or not 1 < len(self._operands) <= _MOST_REPLAYED:
+        if not (amplifies or self._is_uneven) or not 1 < len(self._operands) <= _MOST_REPLAYED:
             return [operand.absolute if self._name in _ADDITIVE else operand.relative for operand in self._operands]
         weights = []
         for operand in self._operands:
@@ -118,18 +122,30 @@ class Inheritance:
             if whole := sum(operand.record.shares.values()):
                 shares.update({source: weight * part / whole for source, part in operand.record.shares.items()})
         tags = tags_like(harm, _leader(shares))
+        if (reduced := self._reduced_tags()) is not None:
+            return shares, reduced
         if torch.Tag.pointwise not in self._step.replay.op.tags and self._name not in _COPIES:
             return shares, tags
-        if not amplifies:
-            return shares, self._element_tags(self._operands, tags)
-        if self._name == "sub" and (apart := self._uncommon_shares()):
+        if amplifies and self._name == "sub" and (apart := self._uncommon_shares()):
             return apart, tags_like(harm, _leader(apart))
-        weighty = [
-            operand for weight, operand in zip(weights, self._operands, strict=True) if weight >= max(weights) / 10
-        ]
+        least = max(weights) / 10 if amplifies or self._is_uneven else 0
+        weighty = [operand for weight, operand in zip(weights, self._operands, strict=True) if weight >= least]
         tags = self._element_tags(weighty, tags)
+        if not amplifies:
+            return shares, tags
         by_tag = torch.bincount(tags.reshape(-1), harm.reshape(-1))
         return {self._sources.by_tag[tag]: by_tag[tag].item() for tag in by_tag.nonzero().flatten().tolist()}, tags
+
+    def _reduced_tags(self) -> torch.Tensor | None:
+        """For a sum along some dimensions, each result takes the tag of its worst term."""
+        replay, operand = self._step.replay, self._operands[0]
+        dims = (*replay.args, None, None)[_DIM_POSITIONS[self._name]] if self._name in _DIM_POSITIONS else None
+        if not isinstance(dims, list) or not dims or operand.record.tags is None or not operand.error.dim():
+            return None
+        last, rows = tuple(range(-len(dims), 0)), self.error.numel()
+        errors = operand.error.movedim(tuple(dims), last).reshape(rows, -1)
+        tags = view_like(operand.record.tags, replay.operands[0]).movedim(tuple(dims), last).reshape(rows, -1)
+        return tags.gather(1, errors.argmax(1, keepdim=True)).view(self.error.shape)
 
     def _uncommon_shares(self) -> dict[Source, float]:
         """Error that both sides of a subtraction share may cancel. If the rest accounts for the result's, it did."""
@@ -145,7 +161,7 @@ class Inheritance:
         for operand in operands:
             record, tensor, size = operand.record, self._step.replay.operands[operand.position], operand.error
             if self._name not in _ADDITIVE:
-                size = (size / self._step.exact_operands[operand.position].abs()).nan_to_num(0.0)
+                size = (size / magnitude(self._step.exact_operands[operand.position])).nan_to_num(0.0)
             if record.tags is None:
                 theirs = tags_like(tensor, _leader(record.shares) or record.poisoner)
             else:

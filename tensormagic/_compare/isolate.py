@@ -36,6 +36,7 @@ _SHARED = (
 )  # fmt: skip
 _SHARED_PACKAGES = ("IPython", "ipykernel", "ipywidgets", "matplotlib", "tqdm", "tokenizers", "tensormagic")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), tuple, list, dict})
 
 
@@ -135,7 +136,8 @@ class Snapshot(pickle.Pickler):
             for base in value.__bases__:
                 self.persistent_id(base)
             for name, member in vars(value).items():
-                if _holds_state(member) and not name.startswith("_") and value.__flags__ & (1 << 9):  # A heap type.
+                is_state = _holds_state(member) or type(member) in (int, float, bool, str)
+                if is_state and not name.startswith("_") and value.__flags__ & _WRITTEN_IN_PYTHON:
                     self._claim(value, name, member, functools.partial(setattr, value, name))
                 elif isinstance(member, _SHARED):
                     self.persistent_id(member)

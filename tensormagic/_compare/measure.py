@@ -45,6 +45,9 @@ class Difference:
     def badness(self) -> float:
         return math.inf if self.new_nan or self.new_inf or self.missed or self.problem else self.relative_error or 0.0
 
+    def exceeds(self, tolerance: float) -> bool:
+        return self.badness > tolerance and self.verdict != "near zero"
+
     @property
     def summary(self) -> str:
         """Completes "`out` ..."."""

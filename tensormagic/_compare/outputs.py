@@ -35,15 +35,15 @@ def comparable(value: Any) -> torch.Tensor | None:
     return None
 
 
-def members_of(name: str, value: Any, budget: int) -> dict[str, Any]:
-    """A value's own name, or the names of the tensors and floats inside it."""
+def members_of(name: str, value: Any, budget: int, numbers: tuple[type, ...] = (float,)) -> dict[str, Any]:
+    """A value's own name, or the names of the tensors and numbers inside it."""
     is_floats = type(value) in (list, tuple) and value and all(isinstance(item, float) for item in value)
     if is_tensor(value) or is_floats or isinstance(value, (float, numpy.ndarray, numpy.floating)):
         return {name: value}
     members = {found.name: found.value for found in tensors_in(value, name, budget)[0][:_MOST_PER_VARIABLE]}
     if type(value) in (dict, tuple, list):
         items = value.items() if type(value) is dict else enumerate(value[:_MOST_PER_VARIABLE])
-        members |= {f"{name}[{key!r}]".replace("'", '"'): item for key, item in items if type(item) is float}
+        members |= {f"{name}[{key!r}]".replace("'", '"'): item for key, item in items if type(item) in numbers}
     return members
 
 
@@ -52,6 +52,10 @@ def default_outputs(
 ) -> dict[str, Any]:
     """What the code bound, the inputs that it changed, and gradients. `inputs` has each one's version from before."""
     outputs = {name: tensor for name, (tensor, version) in inputs.items() if internals.version(tensor) != version}
+    # Batch norm bumps the version of its counter, but not of the statistics beside it.
+    norms = {name.rpartition(".")[0] for name in outputs if name.endswith(".num_batches_tracked")}
+    statistics = (f"{norm}.running_{kind}" for norm in sorted(norms) for kind in ("mean", "var"))
+    outputs |= {name: inputs[name][0] for name in statistics if name in inputs}
     seen = {id(tensor) for tensor, _ in inputs.values()}
     for name, value in bound.items():
         if (is_module(value) and not with_gradients) or isinstance(value, torch.optim.Optimizer):
@@ -76,14 +80,8 @@ def chosen_outputs(names: Sequence[str], namespace: Mapping[str, Any], budget: i
             node = ast.parse(name, mode="eval").body
         except SyntaxError:
             raise BadInput(f"{name!r} is not the name of an output") from None
-        if (
-            isinstance(node, ast.Attribute)
-            and node.attr == "grad"
-            and is_tensor(owner := resolve(node.value, namespace))
-        ):
-            value: Any = grad_of(owner)
-        else:
-            value = resolve(node, namespace)
+        owner = resolve(node.value, namespace) if isinstance(node, ast.Attribute) and node.attr == "grad" else None
+        value: Any = grad_of(owner) if is_tensor(owner) else resolve(node, namespace)
         members = {name: value} if type(value) in (int, bool) else members_of(name, value, budget)
         if strict and value is None:
             known = [

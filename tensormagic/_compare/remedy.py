@@ -80,7 +80,7 @@ class RemedySearch:
         sites += [cause.amplifier.place.site] if cause.amplifier else []
         # An op that works in place is only as wide as the tensor that it writes to.
         blamed_line = source.place.site.line if source and source.place else None
-        homes = [s.home for s in suspects if s.home and s.place and s.place.site.line == blamed_line]
+        homes = [home for s in suspects if s.place and s.place.site.line == blamed_line for home in s.homes]
         born = frozenset(home.born.site.line for home in homes if home.born and not home.input_name)
         held = tuple(dict.fromkeys(home.input_name for home in homes if home.input_name))
         if (cause.site and cause.site.in_optimizer) or (source and source.place and source.place.backward):

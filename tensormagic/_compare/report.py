@@ -51,7 +51,7 @@ class CompareReport(Report):
         limit = self.tolerance if tolerance is None else tolerance
         problems = [f"{v.label} raised {v.reason}" for v in self.variants if v.status == "raised"]
         for variant in self.variants:
-            off = (d for d in variant.outputs if d.badness > limit and d.verdict != "near zero")
+            off = (d for d in variant.outputs if d.exceeds(limit))
             problems += [f"in {variant.label}, `{difference.name}` {difference.summary}" for difference in off]
         if not problems and not any(variant.outputs for variant in self.variants):
             problems.append("nothing was compared")
@@ -108,7 +108,8 @@ class CompareReport(Report):
     def _status_rows(self) -> list[list[Inline]]:
         def status(variant: VariantResult) -> Inline:
             if variant.status == "unavailable":
-                return dim(f"unavailable: {variant.reason}")
+                is_first = variant is next(other for other in self.variants if other.reason == variant.reason)
+                return dim(f"unavailable: {variant.reason}" if is_first else "unavailable too")
             place = f" on line {variant.line}" if variant.line else ""
             return (
                 Span(f"{variant.reason.partition(':')[0]}{place}", "error")

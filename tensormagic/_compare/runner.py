@@ -53,7 +53,7 @@ class Crash:
     site: Site | None
     op: str = ""
     constants: Sequence[float] = ()
-    record: Record | None = None  # Of an operand that held NaN or inf.
+    record: Record | None = None  # Of an operand that held NaN or inf, or that a factorisation refused.
 
 
 @dataclass
@@ -116,6 +116,7 @@ class Runner:
         outcome = Outcome()
         with self._prepared(variant, remedy.inputs if remedy else ()) as pairs, self._silence():
             recorder = VariantRecorder(self.locator, variant, remedy)
+            recorder.unfuse_rnns = follow == "blame"
             versions = self._named_inputs(pairs)
             with internals.unobserved():
                 memory = PeakMemory(variant.device, (copy for copy, _ in pairs if not torch.nn.parameter.is_lazy(copy)))
@@ -123,7 +124,7 @@ class Runner:
             attribution = Attribution(shadow) if shadow and follow == "blame" else None
             operands: list[Record] = []
             if attribution:
-                recorder.on_failure = lambda tensors: _keep_poisoned(attribution, tensors, operands)
+                recorder.on_failure = lambda tensors: _keep_records(attribution, tensors, operands)
             started = time.perf_counter()
             try:
                 with self._watched(recorder, memory, shadow):
@@ -145,11 +146,9 @@ class Runner:
         times: list[float] = []
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         deadline = time.perf_counter() + self.settings.timing_seconds
-        while (
-            self.settings.timing_seconds
-            and len(times) <= _MOST_REPEATS
-            and (not times or time.perf_counter() + times[-1] < deadline)
-        ):
+        while self.settings.timing_seconds and len(times) <= _MOST_REPEATS:
+            if times and time.perf_counter() + times[-1] >= deadline:
+                break
             pairs = pairs or self.snapshot.copy_tensors(variant)
             versions = [internals.version(copy) for copy, _ in pairs]
             with self.snapshot.swapped_in(variant, pairs) as arguments, environment(variant), self._silence():
@@ -253,10 +252,13 @@ class Runner:
             if frame.f_code.co_filename == cell.filename and cell.first <= n <= cell.last
         ]
         if recorder.failed and (not lines or recorder.failed[1].line == lines[-1]):
-            return Crash(text, recorder.failed[1], recorder.failed[0], recorder.failed[2], next(iter(operands), None))
+            name, site, constants = recorder.failed
+            is_numerical = isinstance(error, torch.linalg.LinAlgError)  # type: ignore[attr-defined]
+            record = next((r for r in operands if r.poisoner or (is_numerical and r.shares)), None)
+            return Crash(text, site, name, constants, record)
         return Crash(text, self.locator.line_site(lines[-1]) if lines else None)
 
 
-def _keep_poisoned(attribution: Attribution, tensors: Sequence[torch.Tensor], records: list[Record]) -> None:
+def _keep_records(attribution: Attribution, tensors: Sequence[torch.Tensor], records: list[Record]) -> None:
     with internals.unobserved():
-        records[:] = [record for record in map(attribution.record_of, tensors) if record.poisoner]
+        records[:] = map(attribution.record_of, tensors)

@@ -25,12 +25,17 @@ class Replay:
     """One op, to be run again in float64 on other values for its tensor operands."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op, self._args, self._kwargs = op, args, kwargs
+        self.op, self.args, self.kwargs = op, args, kwargs
         self.name = internals.aten_name(op)
         self.operands = tensors_of([*args, *kwargs.values()])
         self.written = _written(op, args, kwargs)
-        # Batch norm updates its running statistics without declaring so.
-        self.changed = self.written + (tensors_of(args[3:5]) if self.name.endswith("batch_norm") else [])
+        # In training, batch norm updates its running statistics without declaring so.
+        is_training_norm = self.name.endswith("batch_norm") and len(args) > 5 and args[5] is True
+        self.statistics = tensors_of(args[3:5]) if is_training_norm else []
+        self.changed = self.written + self.statistics
+
+    def changes(self, tensor: torch.Tensor) -> bool:
+        return any(tensor is changed for changed in self.changed)
 
     def __call__(self, values: Sequence[torch.Tensor], unguarded: bool = False) -> list[torch.Tensor]:
         return self.in_place([value.clone() for value in values] if self.changed else values, unguarded)
@@ -38,12 +43,14 @@ class Replay:
     def in_place(self, values: Sequence[torch.Tensor], unguarded: bool) -> list[torch.Tensor]:
         """`unguarded` skips a clamp to the edge of the dtype, which only hides an overflow."""
         supply = iter(values)
-        args = substitute(self._args, supply)
-        kwargs = {key: substitute(value, supply) for key, value in self._kwargs.items()}
+        args = substitute(self.args, supply)
+        kwargs = {key: substitute(value, supply) for key, value in self.kwargs.items()}
         is_guard = unguarded and self.name in _GUARDS and self.operands[0].is_floating_point()
         unclamped = values[0].clone() if is_guard else None
         result = in_float64(self.op, args, kwargs)
         results = _written(self.op, args, kwargs) or tensors_of(result)
+        if self.statistics:
+            results = [*results, *args[3:5]]
         if unclamped is not None:
             at_edge = results[0].abs() >= 0.9 * torch.finfo(self.operands[0].dtype).max
             results[0].copy_(torch.where(at_edge, unclamped, results[0]))
@@ -81,7 +88,7 @@ class Shadow:
         self._deadline = time.monotonic() + seconds
 
     def adopt_constant(self, tensor: torch.Tensor, data: Any) -> None:
-        """`torch.tensor(0.1)` rounds before any op sees it."""
+        """`torch.tensor(0.1)` and `x[0] = 0.1` round before any op sees the number."""
         if not self.stopped and is_plain(tensor) and tensor.is_floating_point():
             with internals.unobserved():
                 place = self._place()
@@ -94,6 +101,8 @@ class Shadow:
         self.on_step = self.on_constant = None
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is torch.ops.aten.lift_fresh.default and self._recorder.assigned is not None and not args[0].dim():
+            self.adopt_constant(args[0], self._recorder.assigned)
         if self.stopped or op.is_view:
             return op(*args, **kwargs)
         finish = self._guarded(self._prepare, op, args, kwargs)
@@ -124,8 +133,8 @@ class Shadow:
         exact = [self.twins.exact(tensor) for tensor in replay.operands]
         step = Step(replay, place, [], [], [])
         if self.on_step:
-            step.real_operands.extend(widened(tensor, copy=bool(replay.written)) for tensor in replay.operands)
-            step.exact_operands.extend(value.clone() if replay.written else value for value in exact)
+            step.real_operands.extend(widened(tensor, copy=bool(replay.changed)) for tensor in replay.operands)
+            step.exact_operands.extend(value.clone() if replay.changed else value for value in exact)
         return partial(self._finish, step, exact)
 
     def _finish(self, step: Step, exact_operands: list[torch.Tensor], result: Any) -> None:
@@ -134,13 +143,14 @@ class Shadow:
         sources = set(map(internals.memory_id, replay.operands))
         if not replay.written and any(internals.memory_id(t) in sources or not is_plain(t) for t in step.outputs):
             return  # A view, which shares its base's twin.
+        step.outputs.extend(replay.statistics)
         if step.outputs:
             self._update(step, exact_operands)
         if self.on_step:
             self.on_step(step)
 
     def _update(self, step: Step, exact_operands: list[torch.Tensor]) -> None:
-        place, outputs, in_place = step.place, step.outputs, bool(step.replay.written)
+        place, outputs = step.place, step.outputs
         try:
             results = step.replay.in_place(exact_operands, unguarded=True)
         except (RuntimeError, IndexError):  # No float64 kernel on the CPU, or an index that differs in the twin.
@@ -148,10 +158,10 @@ class Shadow:
         if [r.shape for r in results] != [o.shape for o in outputs]:
             self.growth.unchecked.add(place.name)
             for output in outputs:
-                self.twins.store(output, widened(output, copy=True), place, in_place)
+                self.twins.store(output, widened(output, copy=True), place, step.replay.changes(output))
             return
         for output, result in zip(outputs, results, strict=True):
-            if not in_place and not output.is_quantized:
+            if not step.replay.changes(output) and not output.is_quantized:
                 self.twins.store(output, result, place)
         if outputs[0].is_floating_point() and outputs[0].numel() and not place.site.in_optimizer:
             self._measure(place, outputs[0], results[0])

@@ -28,7 +28,7 @@ class Source:
     worst: float = -1.0
     runs: int = 0
     repeats: list[Source] = field(default_factory=list)  # The same overflow in other modules, in running order.
-    home: Twin | None = None  # Set when it works in place: the storage that must be wider to help it.
+    homes: list[Twin] = field(default_factory=list)  # The storages that it writes in place, which a fix must widen.
 
 
 class Amplifier(NamedTuple):
@@ -58,15 +58,16 @@ class Sources:
 
     def __init__(self) -> None:
         self.by_tag: list[Source] = []
-        self._known: dict[tuple[Place | str, str], Source] = {}
+        self._known: dict[tuple[Place | str, str, torch.dtype], Source] = {}
         self._overflows: dict[object, list[Source]] = {}
 
     def at(self, origin: Place | str, mechanism: str, dtype: torch.dtype) -> Source:
-        if (origin, mechanism) not in self._known:
+        key = origin, mechanism, dtype
+        if key not in self._known:
             place, input_name = (None, origin) if isinstance(origin, str) else (origin, "")
             self.by_tag.append(Source(place, mechanism, dtype, len(self.by_tag), input_name))
-            self._known[origin, mechanism] = self.by_tag[-1]
-        return self._known[origin, mechanism]
+            self._known[key] = self.by_tag[-1]
+        return self._known[key]
 
     def own_error(
         self,

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     backward: bool
 
 
-@dataclass
+@dataclass(eq=False)
 class Twin:
     """`flat` mirrors a whole storage. For an input it is the user's own memory until something writes to it."""
 

@@ -17,6 +17,7 @@ from .._capture.recorder import Recorder
 from .._capture.sites import Locator, Site
 from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
 from .._live.walk import is_tensor
+from . import devices
 from .redirect import map_arguments, redirected
 from .variants import Variant
 
@@ -43,7 +44,9 @@ class VariantRecorder(Recorder):
         super().__init__(locator)
         self.call: tuple[str, Site] | None = None
         self.failed: tuple[str, Site, list[float]] | None = None  # With the constants that it was given.
+        self.assigned: float | None = None  # The number that the running call assigns to elements.
         self.ran_backward = False
+        self.unfuse_rnns = False
         self.on_constant: Callable[[torch.Tensor, Any], None] = lambda tensor, data: None
         self.on_failure: Callable[[list[torch.Tensor]], None] = lambda operands: None
         self._variant = variant
@@ -51,6 +54,7 @@ class VariantRecorder(Recorder):
 
     def run(self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.call = name, site
+        self.assigned = args[2] if name == "setitem" and type(args[2]) in (int, float) else None
         self.ran_backward |= name == "backward"
         try:
             with self._surroundings(name, args, kwargs):
@@ -75,6 +79,8 @@ class VariantRecorder(Recorder):
     ) -> contextlib.AbstractContextManager[Any]:
         if name in ops.BACKWARDS and self._variant.device.type == "lazy":
             return internals.without_dispatch_modes()  # Its backward does not survive a dispatch mode.
+        if name == "lstm" and self.unfuse_rnns:
+            return devices.without_fused_rnns()
         attention_dropout = name == "scaled_dot_product_attention" and kwargs.get("dropout_p", args[4:5] and args[4])
         if attention_dropout or (name == "multi_head_attention_forward" and kwargs.get("training") and args[10]):
             return sdpa_kernel(SDPBackend.MATH)  # Fused attention draws its dropout where we cannot share it.

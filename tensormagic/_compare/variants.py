@@ -105,11 +105,7 @@ def parse_reference(text: str | torch.dtype | None) -> Variant:
     """`float32`, `cuda`, or both as `float32@cuda`."""
     precision, device = "float64", torch.device("cpu")
     for word in _words(str(text or "").replace("@", ",")):
-        if (
-            word.partition(":")[0].lower() in _COMMON_DEVICES
-            or (":" in word and not _precision(word))
-            or "@" + word in str(text)
-        ):
+        if word.lower() in _COMMON_DEVICES or ":" in word or "@" + word in str(text):
             device = parse_device(word)
         else:
             precision = parse_precision(word)

@@ -64,7 +64,7 @@ def escape_before(op: Op, history: History) -> Cut | None:
 def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
     """What happened, and the fix."""
     op, source = cut.op, f"`{run.name(cut.source)}`"
-    result = run.first_target(op.site.line)
+    result = run.bound_on(op.site.line) if op.site.in_cell else ""
     where = f"`{op.site.expression}` on {op.site.words}" + (f", while computing `{result}`," if result else "")
     if not op.grad_enabled and op.name not in _EXPLICIT:
         if result == cut.source.name:
@@ -74,7 +74,7 @@ def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
             )
         return (
             f"{where} ran with grad off, so it has no link to {source}",
-            "move it out of the `no_grad` or `inference_mode` block",
+            "if it should learn from this loss, move it out of the `no_grad` or `inference_mode` block",
         )
     if "requires_grad" in op.name:
         return f"{op.site.words} freezes {source}", "leave `requires_grad` on for whatever should learn"
@@ -88,6 +88,6 @@ def describe_cut(cut: Cut, run: Run) -> tuple[str, str]:
     if op.name in ops.ESCAPES:
         return f"{where} turns {source} into plain numbers", "keep it a tensor until after backward"
     return (
-        f"{where} is not differentiable, so no gradient reaches {source}",
+        f"{where} gives indices, decisions or integers, which have no gradient with respect to {source}",
         "give the loss the scores themselves, or a soft form of the op",
     )

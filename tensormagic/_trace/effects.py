@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy
 import torch
 
 from .._capture import ops
@@ -12,7 +13,7 @@ from .._render import words
 from .records import Meta, Op
 
 _COPY_IF_NEEDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-_MAY_COPY = ops.CASTS | ops.CONSTRUCTORS | _COPY_IF_NEEDED | {"clone", "getitem", "repeat"}
+_MAY_COPY = ops.CASTS | _COPY_IF_NEEDED | {"clone", "getitem", "repeat"}
 
 
 def effect_of(op: Op, result_memory: int) -> str:
@@ -20,6 +21,8 @@ def effect_of(op: Op, result_memory: int) -> str:
     for value in op.inputs:
         if result_memory and value.memory == result_memory:
             return "view"
+    if op.name in ops.CONSTRUCTORS:  # Python numbers have no memory that could have been shared.
+        return "copy" if op.inputs or numpy.ndarray in op.args else "new"
     return "copy" if op.name in _MAY_COPY else "new"
 
 

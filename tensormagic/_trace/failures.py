@@ -47,7 +47,7 @@ def read_failure(call: LiveCall, error: Exception, run: Run) -> Failure:
             base = tensor if base is None or not base.requires_grad else base
             if base.requires_grad and grad_fn_of(base) is None:
                 failure.leaves[value] = run.history.value_of(base)
-            if not out_of_memory and (extremes := _extremes(tensor)):
+            if not out_of_memory and (extremes := extremes_of(tensor)):
                 failure.ranges[value] = extremes
     if out_of_memory:
         storages = Census(run.namespace(), run.settings.max_search_objects).storages
@@ -101,7 +101,7 @@ def _typed_operands(site: Site) -> list[tuple[str, object]]:
     return list(named_operands(site.text, node, frame_namespace(frame)))
 
 
-def _extremes(tensor: torch.Tensor) -> tuple[float, float] | None:
+def extremes_of(tensor: torch.Tensor) -> tuple[float, float] | None:
     try:
         values = values_of(tensor)
         stats = stats_of(values) if 0 < elements_to_read(values) <= _MOST_READ else None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
+from .._capture.ops import ESCAPES, unseen_constructor
 from .._capture.sites import Site
 from .._live.walk import best_names, is_tensor
 from .records import Meta, Op, Value
@@ -82,13 +83,21 @@ class History:
         value = link.value if link else None
         if value is None:
             op = self._maker_of_parameter(tensor)
-            if op is None and link is None and self.constructor:
-                op = Op(*self.constructor, self.count, (), result=meta_of(tensor))
+            if op is None and link is None and (constructor := self.constructor or self._constructor_after_escape()):
+                op = Op(*constructor, self.count, (), result=meta_of(tensor))
             return self.assign(tensor, op)
         if value.meta.requires_grad != tensor.requires_grad:
             # A custom Function or a write to its base gave it a grad_fn after we saw it.
             value.meta = meta_of(tensor)
         return value
+
+    def _constructor_after_escape(self) -> tuple[str, Site] | None:
+        """Inside a function, a new tensor that follows `.numpy()` or `.tolist()` was rebuilt from those values."""
+        last = self.ops[-1] if self.ops else None
+        if last is None or last.name not in ESCAPES or last.site.code.co_name[0] == "<":
+            return None
+        called = next(filter(None, map(unseen_constructor, last.site.code.co_names)), None)
+        return (called, last.site) if called else None
 
     def _maker_of_parameter(self, tensor: torch.Tensor) -> Op | None:
         """`nn.Parameter(...)` is not an op, but its memory was just made by one."""

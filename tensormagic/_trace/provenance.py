@@ -62,11 +62,14 @@ def origin_of_values(value: Value) -> Value:
     return follow(value, lambda child, parent: made_by(child, ops.MOVES))
 
 
-def origin_of_dimension(value: Value, dim: int) -> Value:
-    """The value in which this dimension got its size, or its place."""
+def origin_of_dimension(value: Value, dim: int, wanted: int | None = None) -> Value:
+    """The value in which this dimension got its size, or took the place of one that had the `wanted` size."""
     dim = dim - len(value.shape) if dim >= 0 else dim  # Counted from the right, as broadcasting does.
     for _ in range(_MOST_STEPS):
         if value.op is None or (source := _dimension_source(value, value.op, dim)) is None:
+            break
+        before, position = source[0].shape, dim + len(value.shape)
+        if len(before) > len(value.shape) and before[position] == wanted and value.op.name not in _LAYERS:
             break
         value, dim = source
     return value
@@ -74,9 +77,7 @@ def origin_of_dimension(value: Value, dim: int) -> Value:
 
 def _dimension_source(value: Value, op: Op, dim: int) -> tuple[Value, int] | None:
     size, parents = value.shape[dim], _data_parents(value)
-    if (op.name in ("linear", "embedding") and dim == -1) or (
-        op.name in ops.CONVOLUTIONS and dim == 1 - len(op.inputs[1].shape) if len(op.inputs) > 1 else False
-    ):
+    if op.name in _LAYERS and dim == (1 - len(op.inputs[1].shape) if op.name in ops.CONVOLUTIONS else -1):
         return None
     if op.name in ops.MATMULS and dim == -1:
         parents = parents[1:]

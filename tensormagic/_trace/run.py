@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from .._capture.sites import Locator
+from .._capture.sites import Locator, Site
 from .._faults import fault_notice
 from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
 from .._render.findings import Finding
@@ -95,10 +95,10 @@ class Run:
         is_new = base.op is not None and base.op.index >= self.statement_first_op and base.op.name != "from_numpy"
         return base if is_new and not base.name else None
 
-    def first_target(self, line: int) -> str:
-        """The first name that a line binds, or nothing."""
+    def bound_on(self, line: int) -> str:
+        """What a line binds, such as `loss` or `values, indices`, or nothing."""
         statement = self.statements.get(line)
-        return statement.targets[0][0] if statement and statement.targets else ""
+        return ", ".join(name for name, _ in statement.targets[:3]) if statement else ""
 
     def name(self, value: Value) -> str:
         """The user's words for a value: its variable, or else the expression that made it."""
@@ -137,6 +137,9 @@ class Check:
 
     def failed(self, call: LiveCall) -> None:
         """Any op raised."""
+
+    def optimizer_steps(self, optimizer: torch.optim.Optimizer, site: Site, has_closure: bool) -> None:
+        """An optimizer is about to step."""
 
     def statement_started(self, statement: Statement) -> None:
         return

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, TypeAlias
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch_internals as internals
 from .._capture.recorder import Recorder
@@ -27,7 +30,7 @@ from .history import History
 from .lines import LineTracer
 from .report import TraceReport
 from .rules import CHECKS, ERROR_RULES
-from .run import Check, Run
+from .run import Run
 from .statements import Statement
 from .table import TableBuilder
 from .watcher import STEPS_IN_FULL, Watcher
@@ -78,8 +81,6 @@ class TraceSession:
         table = TableBuilder(history, locator, namespace, budget)
         self._run = Run(self._settings, locator, history, table, namespace, self._tracer.statements)
         self._checks = [kind(self._run) for kind in CHECKS]
-        self._on_start = [c for c in self._checks if type(c).statement_started is not Check.statement_started]
-        self._on_end = [c for c in self._checks if type(c).statement_ended is not Check.statement_ended]
         self._watcher = Watcher(self._run, self._checks)
         self._watcher.is_placing = self._draw is not None
         self._watcher.tracer = self._tracer.on_call
@@ -87,6 +88,7 @@ class TraceSession:
         # swap_tensors refuses a tensor that has a weak reference, and Module.to may call it.
         self._swap_tensors: Callable[..., None] = torch.utils.swap_tensors
         torch.utils.swap_tensors = self._forget_then_swap
+        self._step_hook = register_optimizer_step_pre_hook(partial(self._run.guarded, self._before_step))
         self._watcher.start()
         self._tracer.start(frame)
 
@@ -96,6 +98,7 @@ class TraceSession:
             intact = self._tracer.stop()
         finally:
             self._watcher.stop()
+            self._step_hook.remove()
             torch.utils.swap_tensors = self._swap_tensors
             for check in self._checks:
                 check.close()
@@ -111,7 +114,7 @@ class TraceSession:
             run.history.close()
             frame_locals(self._frame)  # Clears the snapshot that tracing left on the frame.
             run.error = None
-            del self._run, self._checks, self._on_start, self._on_end, self._watcher, self._tracer, self._frame
+            del self._run, self._checks, self._watcher, self._tracer, self._frame
         return self.report
 
     def _fill_report(self, error: BaseException | None) -> None:
@@ -143,9 +146,11 @@ class TraceSession:
         report.finished = True
 
     def _findings(self) -> list[Finding]:
-        found: list[Finding] = []
+        distinct: dict[object, Finding] = {}  # Two rules may see the same mistake.
         for check in self._checks:
-            found += self._judge(check.findings)
+            for finding in self._judge(check.findings):
+                distinct.setdefault((finding.kind, finding.severity, finding.location), finding)
+        found = list(distinct.values())
         if self._run.failure and not any(finding.severity == "error" for finding in found):
             failure = self._run.failure
             for rule in ERROR_RULES:
@@ -170,6 +175,11 @@ class TraceSession:
             if i == 0 or (not v.used and str(v.name).isidentifier())
         }
 
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if site := self._run.locator.locate(sys._getframe()):
+            for check in self._checks:
+                check.optimizer_steps(optimizer, site, len(args) > 1 or bool(kwargs.get("closure")))
+
     def _forget_then_swap(self, first: torch.Tensor, second: torch.Tensor) -> None:
         for tensor in (first, second):
             self._run.history.forget(tensor)
@@ -186,13 +196,13 @@ class TraceSession:
         made_by = statement.constructor
         run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
         if statement.mutated and not self.has_seen_enough:
-            for check in self._on_start:
+            for check in self._checks:
                 self._run.guarded(check.statement_started, statement)
 
     def statement_ended(self, statement: Statement, completed: bool) -> None:
         self.wants_calls = False
         if completed and statement.mutated and not self.has_seen_enough:
-            for check in self._on_end:
+            for check in self._checks:
                 self._run.guarded(check.statement_ended, statement)
         self._run.guarded(self._run.table.end, statement, completed)
         self._run.history.start_statement(None)

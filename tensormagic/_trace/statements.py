@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .._capture.ops import unseen_constructor
 from .._capture.source import Cell, parse, source_of
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -24,7 +25,7 @@ class Statement:
     constructor: str | None = None  # A call that makes a tensor unseen by the recorder.
     is_header: bool = False
     is_one_line_loop: bool = False
-    nodes: list[ast.AST] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)  # The variables that it mentions.
 
 
 def statements_by_line(cell: Cell) -> dict[int, Statement]:
@@ -64,13 +65,12 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _read(statement: Statement, parts: list[ast.AST], text: str) -> None:
-    statement.nodes += parts
+    statement.reads |= {part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
     inner = {id(child) for part in parts if isinstance(part, _OWN_SCOPE) for child in ast.walk(part)}
     for part in parts:
         if isinstance(part, ast.Call):
             called = getattr(part.func, "attr", None) or getattr(part.func, "id", "")
-            if called in ("from_numpy", "from_dlpack", "frombuffer", "Parameter") or called.endswith("Tensor"):
-                statement.constructor = "Tensor" if called.endswith("Tensor") else called
+            statement.constructor = unseen_constructor(called) or statement.constructor
         if id(part) in inner:
             continue
         if isinstance(part, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(part.ctx, ast.Store):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
 
 from .._capture.sites import Site, finding_at
+from .._capture.source import parse
 from .._render import words
 from .._render.findings import Finding, Severity
 from .records import Failure, Value
 from .run import Run
+
+_COMPOUND = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp)
 
 
 def finding(
@@ -47,6 +51,14 @@ def shaped(value: Value, run: Run) -> str:
     return f"`{run.name(value)}` {words.shape(value.shape)}"
 
 
+def receiver(value: Value, run: Run) -> str:
+    """A value's name, in parentheses if a method call or an index could not follow it as it stands."""
+    name = run.name(value)
+    body = parse(name).body
+    is_compound = body and isinstance(body[0], ast.Expr) and isinstance(body[0].value, _COMPOUND)
+    return f"({name})" if is_compound else name
+
+
 def typed(value: Value, run: Run) -> str:
     return f"`{run.name(value)}` ({value.meta.signature})"
 
@@ -54,8 +66,9 @@ def typed(value: Value, run: Run) -> str:
 def callee(failure: Failure) -> str:
     """The failing module or op."""
     site = failure.op.site
-    layer = site.module and any(value.is_parameter for value in failure.op.inputs)
-    return f"`{site.module}`" if layer else failure.op.name.rstrip("_")
+    if site.module and any(value.is_parameter for value in failure.op.inputs):
+        return f"`{site.module}`"
+    return "indexing" if failure.op.name in ("getitem", "setitem") else failure.op.name.rstrip("_")
 
 
 def explain(

@@ -55,6 +55,7 @@ class _OpKind:
 @dataclass
 class _Row:
     runs: int = 0
+    turn: int = 0  # How many statements had started when it last did.
     ops: int = 0
     bound: dict[str, _Bound] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
@@ -77,6 +78,7 @@ class TableBuilder:
         self._rows: dict[Statement, _Row] = {}
         self._open_calls: list[tuple[_Row, int, int]] = []
         self._first_op = 0
+        self.turn = 0
         self._aliases: AliasIndex | None = None
         self.row = _Row()  # Ops outside any statement go to a row that is never shown.
         self.trouble_in: Callable[[torch.Tensor], str] = lambda tensor: ""
@@ -84,9 +86,13 @@ class TableBuilder:
     def runs_of(self, statement: Statement) -> int:
         return self._rows[statement].runs if statement in self._rows else 0
 
+    def last_turn_of(self, statement: Statement) -> int:
+        return self._rows[statement].turn if statement in self._rows else 0
+
     def start(self, statement: Statement) -> None:
         self.row = self._rows.get(statement) or self._rows.setdefault(statement, _Row())
         self.row.runs += 1
+        self.turn = self.row.turn = self.turn + 1
         self._first_op = self._history.count
 
     def add_op(self, op: Op, written: Sequence[torch.Tensor]) -> None:

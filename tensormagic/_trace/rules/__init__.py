@@ -24,6 +24,7 @@ from .broadcast import AccidentalBroadcast
 from .float64 import SilentFloat64
 from .integer_wrap import IntegerWrap
 from .kept_graphs import KeptGraphs
+from .live_snapshots import LiveSnapshots
 from .lost_gradients import LostGradients
 from .lost_writes import LostWrites
 from .nonfinite import NonFinite
@@ -58,6 +59,7 @@ CHECKS: tuple[type[Check], ...] = (
     LostWrites,
     AliasedWrites,
     NumpyWrites,
+    LiveSnapshots,
     LostGradients,
     StaleGradients,
     NonFinite,

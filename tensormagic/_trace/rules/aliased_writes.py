@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ... import _torch_internals as internals
 from ..._capture.sites import Site
+from ..._capture.source import resolve
 from ..._live.aliases import AliasIndex, Sharer
 from ..._live.scope import user_variables
 from ..._live.storage import Region, region_of, relation
-from ..._live.walk import Found, is_array, is_module
+from ..._live.walk import is_array, is_module
 from ..._render import words
 from ..._render.findings import Finding, Severity
 from ..changed_elements import elements_under
@@ -25,6 +27,7 @@ from ..story import finding, site_of
 
 RUNS_CHECKED = 3  # Of each statement. Later turns of a loop repeat the same writes.
 _MOST_SEARCHES = 12  # In one run of a statement.
+_FIRST_RUN = ", in its first run"
 _COMPARISONS = {"sub", "eq", "ne", "equal", "allclose", "isclose", "dist", "mse_loss", "copy_"}
 
 
@@ -41,6 +44,7 @@ class Write:
     why: str = ""
     fix: str = ""
     cause: Site | None = None
+    is_routine: bool = False  # Every state dict is live, which is not worth a note.
 
     def warn(self, why: str, fix: str, cause: Site | None) -> None:
         self.severity, self.why, self.fix, self.cause = "warning", why, fix, cause
@@ -88,14 +92,8 @@ class AliasedWrites(Check):
             return
         target, tensor = op.inputs[0], call.written[0]
         source = op.inputs[-1]
-        if (
-            op.name == "copy_"
-            and not op.site.in_cell
-            and source.memory == target.memory
-            and source.meta[:4] == target.meta[:4]
-        ):
-            return  # Loaded onto itself.
-        if run.temporary_behind(target):
+        is_same_view = source.memory == target.memory and source.meta[:4] == target.meta[:4]
+        if (op.name == "copy_" and is_same_view and not op.site.in_cell) or run.temporary_behind(target):
             return
         turn = (run.statement, run.table.row.runs)
         self._searched, self._searches = turn, self._searches + 1 if turn == self._searched else 1
@@ -107,21 +105,20 @@ class AliasedWrites(Check):
         run, target, site = self.run, op.inputs[0], op.site
         through = follow(target, lambda child, parent: not child.name and child.memory == parent.memory)
         is_direct = site.in_cell and not site.module and not site.in_optimizer
-        typed = [name for name, _ in run.statement.mutated] if run.statement and is_direct else []
+        typed = self._typed_targets() if is_direct else []
         # Inside a helper or an in-place module, even the variable that was passed in changes unannounced.
         unannounced = not is_direct and not site.in_optimizer and (not site.module or op.argument(-1, "inplace"))
         meant = set() if unannounced else set(typed or filter(None, [through.name]))
         hit = [s for s in sharers if s.region and relation(region, s.region) == "overlaps"]
-        victims = [s for s in hit if not _is_spelled(s.found, meant) and not _is_bookkeeping(s, op)]
+        victims = [s for s in hit if not _is_spelled(s, meant) and not _is_bookkeeping(s, op)]
         target_name = typed[0] if typed else run.name(through)
         write = Write(site, target_name, [s.found.name for s in victims], "", target.memory)
         repeated = _repeated_in_a_container(hit)
         container = repeated[0].found.lineage()[0].name if repeated else ""
         if expanded := _expanded_source(target, region):
             why = f"`{run.name(expanded)}` is expanded, so every repeat of those elements changed too"
-            write.warn(
-                why, "use `.repeat(...)` or `.clone()`, so that each repeat has its own memory", site_of(expanded)
-            )
+            fix = "use `.repeat(...)` or `.clone()`, so that each repeat has its own memory"
+            write.warn(why, fix, site_of(expanded))
         elif repeated and (container in typed or self._site_that_filled(container)):
             write.victims = [sharer.found.name for sharer in repeated]
             fix = "store a separate tensor in each entry: make each one afresh, or `.detach().clone()` it"
@@ -132,11 +129,18 @@ class AliasedWrites(Check):
             holder = victims[0].found.lineage()[0]
             write.cause = self._site_that_filled(holder.name)
             write.fix = "take a real copy, with `copy.deepcopy(...)` or `.clone()`"
-            if issubclass(type(holder.value), dict) and site.in_optimizer and write.cause:
-                write.severity, write.why = "warning", f"`{holder.name}` holds the live weights, not a snapshot"
+            write.is_routine = site.in_optimizer and issubclass(type(holder.value), dict)
         if victims and victims[0].region and not write.why and is_exact:
             write.elements = elements_under(region, victims[0].region)
-        self._writes[site.line] = write
+        if write.severity == "warning" or run.table.row.runs == 1 or site.line not in self._writes:
+            self._writes[site.line] = write
+        elif (first := self._writes[site.line]).elements != write.elements and first.elements:
+            first.elements = first.elements.removesuffix(_FIRST_RUN) + _FIRST_RUN
+
+    def _typed_targets(self) -> list[str]:
+        """What the running statement says that it changes. In `nn.init.zeros_(w)` that is not `nn.init`."""
+        mutated, namespace = self.run.statement.mutated if self.run.statement else [], self.run.namespace()
+        return [name for name, node in mutated if type(resolve(node, namespace)) is not ModuleType]
 
     def _site_that_filled(self, name: str) -> Site | None:
         run = self.run
@@ -155,7 +159,7 @@ class AliasedWrites(Check):
             return
         for write in self._writes.values():
             stale = next((name for name in names if name in write.victims), None)
-            if op.name == "copy_" and names[1] not in write.victims:
+            if op.name == "copy_" and (names[1] not in write.victims or names[0] in write.victims):
                 continue  # Editing a state dict and loading it back is fine.
             if stale and write.memory == a.memory and write.severity == "note":
                 why = f"`{stale}` is no copy, so {op.site.words} uses the same values on both sides"
@@ -165,7 +169,8 @@ class AliasedWrites(Check):
     def findings(self) -> Iterable[Finding]:
         distinct: dict[object, Write] = {}
         for write in self._writes.values():
-            distinct.setdefault((write.memory, tuple(write.victims), write.severity), write)
+            if write.severity == "warning" or not write.is_routine:
+                distinct.setdefault((write.memory, tuple(write.victims), write.severity), write)
         return [write.finding() for write in distinct.values()]
 
 
@@ -184,9 +189,13 @@ def _written_region(call: LiveCall, tensor: torch.Tensor) -> Region | None:
     return region_of(tensor)
 
 
-def _is_spelled(found: Found, names: set[str]) -> bool:
+def _is_spelled(sharer: Sharer, names: set[str]) -> bool:
     """Whether the statement itself names this holder, or the container that it is in."""
-    return any(step.name in names for step in found.lineage()) or any(n.startswith(found.name + ".") for n in names)
+    found = sharer.found
+    prefixes = [found.name + "."]
+    if sharer.relation == "same tensor" and found.parent:
+        prefixes.append(found.parent.name + "[")  # `d[key]` for `d["a"]`
+    return any(step.name in names for step in found.lineage()) or any(n.startswith(tuple(prefixes)) for n in names)
 
 
 def _is_bookkeeping(sharer: Sharer, op: Op) -> bool:

@@ -10,7 +10,7 @@ from ..cuts import describe_cut, find_cut
 from ..provenance import made_by, origin_of_shape
 from ..records import Failure, Value, ancestors
 from ..run import Run
-from ..story import explain, finding, made, shaped
+from ..story import explain, finding, made, receiver, shaped
 
 
 def origin_of_many_elements(value: Value) -> Value:
@@ -31,7 +31,7 @@ def not_scalar(failure: Failure, run: Run) -> Finding | None:
     if math.prod((loss := op.inputs[0]).shape) == 1:
         return None
     problem = f"backward needs a scalar, but {shaped(loss, run)} has {math.prod(loss.shape):,} elements"
-    fix = f"reduce it, as in `{run.name(loss)}.mean().backward()`, or pass a `gradient`"
+    fix = f"reduce it, as in `{receiver(loss, run)}.mean().backward()`, or pass a `gradient`"
     return explain("non_scalar_backward", failure, run, problem, fix, origin_of_many_elements(loss), "That shape")
 
 

@@ -15,11 +15,12 @@ from ..._render.findings import Finding, Severity
 from ..provenance import dropped_dimension, follow, made_by, origin_of_shape
 from ..records import Op, Value, ancestors
 from ..run import Check, LiveCall, Run
-from ..story import finding, made, made_in_order, shaped
+from ..story import finding, made, made_in_order, receiver, shaped
 
 _WATCHED = (ops.ELEMENTWISE_PAIRS | ops.PAIRED_LOSSES) - {"cosine_similarity", "pairwise_distance"}
 # The user spelled out the extra dimension with one of these.
 _EXPLICIT = {"unsqueeze", "unsqueeze_", "getitem", "view", "reshape", "expand"} | ops.TRANSPOSES
+_MATRIX_OPS = ops.MATMULS | {"diag", "diagonal", "fill_diagonal_", "triu", "tril", "softmax", "topk"}
 _FOLLOWED_OPS = 300
 
 
@@ -61,13 +62,13 @@ class AccidentalBroadcast(Check):
             if severity := self._severity(op, column, vector):
                 run = self.run
                 grown = torch.broadcast_shapes(column.shape, vector.shape)
-                result = f" while computing `{name}`" if (name := run.first_target(op.site.line)) else ""
+                result = f" while computing `{name}`" if (name := run.bound_on(op.site.line)) else ""
                 message = (
                     f"{op.site.words} broadcasts {shaped(column, run)} against {shaped(vector, run)} to "
                     f"{words.shape(grown)}{result}, which pairs every element with every other"
                 )
                 extra = max(dim for dim, size in enumerate(column.shape) if size == 1)
-                fix = f"match the shapes with `{run.name(column)}.squeeze({extra})`; "
+                fix = f"match the shapes with `{receiver(column, run)}.squeeze({extra})`; "
                 fix += "if all pairs are meant, say so with `[:, None]`"
                 steps = [
                     *made_in_order(origin_of_shape(column), vector),
@@ -82,12 +83,12 @@ class AccidentalBroadcast(Check):
             return None
         if op.name in ("lt", "le", "gt", "ge", "eq") and any(made_by(_source(v), {"arange"}) for v in (column, vector)):
             return None  # A length mask, or a one-hot.
+        fate = self._fate(op, column)
+        if fate in ("matrix", "target"):
+            return "warning" if fate == "target" else None
         origin = origin_of_shape(column)
         spelled_out = made_by(origin, _EXPLICIT) and not _is_column_slice(origin)
         if spelled_out and origin.op and origin.op.site.source_line == op.site.source_line:
-            return None
-        fate = self._fate(op)
-        if fate == "matrix":
             return None
         if spelled_out or origin.op is None or not origin.op.inputs:
             if fate == "scalar" and (not spelled_out or op.name in ("sub", "eq", "ne")):
@@ -95,10 +96,14 @@ class AccidentalBroadcast(Check):
             return None if spelled_out else "note"
         return "warning"
 
-    def _fate(self, start: Op) -> str:
-        """Whether the result was then treated as a "matrix", reduced straight to a "scalar", or neither."""
+    def _fate(self, start: Op, column: Value) -> str:
+        """What became of the result: used as a "matrix", reduced straight to a "scalar", or "" for neither.
+
+        It was a "target" if, on its way to a scalar, it was measured against a model's column of predictions.
+        """
         assert start.result is not None
-        size, derived = math.prod(start.result.shape), {start}
+        size, derived, is_target = math.prod(start.result.shape), {start}, False
+        crossed = {crossing for crossing, _, _ in self._crossings.values()}
         for op in self.run.history.ops:
             if not start.index < op.index < start.index + _FOLLOWED_OPS:
                 continue
@@ -106,22 +111,16 @@ class AccidentalBroadcast(Check):
             if not any(v.op in derived for v in full):
                 continue
             # An operand that is N x N in its own right shows that a matrix was expected.
-            crossed = {crossing for crossing, _, _ in self._crossings.values()}
             masked = any(v.op not in derived and not any(a.op in crossed for a in ancestors(v, most=30)) for v in full)
-            by_row = (
-                op.name in ops.REDUCTIONS
-                and op.result
-                and math.prod(op.result.shape) > 1
-                and op.name not in ("sum", "mean")
-            )
-            if (
-                masked
-                or by_row
-                or op.name in ops.MATMULS | {"diag", "diagonal", "fill_diagonal_", "triu", "tril", "softmax", "topk"}
-            ):
+            left = math.prod(op.result.shape) if op.result else 0
+            by_row = op.name in ops.REDUCTIONS - {"sum", "mean"} and 1 < left < size
+            if masked or by_row or op.name in _MATRIX_OPS:
                 return "matrix"
-            if op.result and math.prod(op.result.shape) == 1:
-                return "scalar"
+            if op.name == "sub" or op.name in ops.PAIRED_LOSSES:
+                predictions = [v for v in op.inputs if v.shape == column.shape and v.meta.requires_grad]
+                is_target |= any(not made_by(origin_of_shape(v), {"getitem"}) for v in predictions)
+            if left == 1:
+                return "target" if is_target and not start.result.requires_grad else "scalar"
             derived.add(op)
         return ""
 
@@ -129,11 +128,8 @@ class AccidentalBroadcast(Check):
         """`p / p.sum(dim=1)` raises no error when p is square, but divides along the wrong dimension."""
         op = call.op
         whole, part = op.inputs[:2]
-        if (
-            op.name.removesuffix("_") not in ("div", "sub")
-            or len(part.shape) != len(whole.shape) - 1
-            or op.site in self._found
-        ):
+        normalises = op.name.removesuffix("_") in ("div", "sub")
+        if not normalises or len(part.shape) != len(whole.shape) - 1 or op.site in self._found:
             return
         reduced = origin_of_shape(part)
         dim = dropped_dimension(reduced)

@@ -10,7 +10,7 @@ from ..._render.findings import Finding
 from ..provenance import origin_of_dtype
 from ..records import Failure, Op, Value
 from ..run import Run
-from ..story import callee, explain, typed
+from ..story import callee, explain, receiver, typed
 
 _INDEXERS = {"getitem", "setitem", "gather", "scatter", "scatter_add", "index_select", "index_add", "take_along_dim"}
 _NO_PROMOTION = ops.MATMULS | ops.CONVOLUTIONS | ops.family("""
@@ -33,7 +33,7 @@ def wrong_dtype(failure: Failure, run: Run) -> Finding | None:
     beside = f", beside {typed(others[0], run)}" if others and need.startswith("one") else ""
     problem = f"{callee(failure)} needs {need}, but got {typed(value, run)}{beside}"
     origin = origin_of_dtype(value)
-    fix = f"convert it with `{run.name(value)}.{cast}`"
+    fix = f"convert it with `{receiver(value, run)}.{cast}`"
     if origin.op and origin.op.name == "Tensor":
         fix = "`torch.Tensor(...)` always makes floats; `torch.tensor(...)` keeps integers"
     return explain("dtype_mismatch", failure, run, problem, fix, origin, f"The {dtype_name(value.meta.dtype)}")

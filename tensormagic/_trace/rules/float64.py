@@ -41,7 +41,7 @@ class SilentFloat64(Check):
     def findings(self) -> Iterable[Finding]:
         run = self.run
         for op, narrow, wide, origin in self._promotions.values():
-            result = f", and `{name}` with it" if (name := run.first_target(op.site.line)) else ""
+            result = f", and `{name}` with it" if (name := run.bound_on(op.site.line)) else ""
             message = (
                 f"`{run.name(wide)}` is float64, so {op.site.words} promotes `{run.name(narrow)}` to float64{result}"
             )

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
+from ... import _torch_internals as internals
 from ..._capture import ops
 from ..._render import words
 from ..._render.findings import Finding
-from ..provenance import origin_of_dimension, origin_of_values
+from ..failures import extremes_of
+from ..provenance import follow, made_by, origin_of_dimension, origin_of_values
 from ..records import Failure, Op, Value
 from ..run import Run
 from ..story import callee, explain, shaped
@@ -34,7 +36,7 @@ def out_of_range(failure: Failure, run: Run) -> Finding | None:
         fix = f"keep indices below {size} (they start at 0), or make that dimension at least {int(high) + 1}"
         if bad < 0:
             fix = "clamp or mask the negative ones first; only the losses know about an ignore_index such as -100"
-        origin = origin_of_values(index) if isinstance(index, Value) else None
+        origin = _origin_of_index(index, bad, run) if isinstance(index, Value) else None
         sized = origin_of_dimension(table, dim) if table else None
         if (origin is None or origin.op is None) and sized and sized.op and (sized.op.name != "linear"):
             return explain("index_out_of_range", failure, run, problem, fix, sized, "That size")
@@ -43,6 +45,23 @@ def out_of_range(failure: Failure, run: Run) -> Finding | None:
             return explain("index_out_of_range", failure, run, problem, fix, built if built.op else sized, "That size")
         return explain("index_out_of_range", failure, run, problem, fix, origin, "That value")
     return None
+
+
+def _origin_of_index(index: Value, bad: float, run: Run) -> Value:
+    """Where values were joined, follow only a part that may hold the bad one."""
+    alive = {value: tensor for tensor, value in run.history.live()}
+
+    def may_hold_it(part: Value) -> bool:
+        with internals.unobserved():
+            extremes = extremes_of(alive[part]) if part in alive else None
+        return extremes is None or bad in extremes
+
+    def carried(child: Value, parent: Value) -> bool:
+        if made_by(child, {"cat", "stack"}):
+            return [part for part in dict.fromkeys(child.parents[:64]) if may_hold_it(part)] == [parent]
+        return made_by(child, ops.MOVES)
+
+    return follow(index, carried)
 
 
 def _lookups(op: Op) -> Iterator[tuple[Value | int, Value | None, int, int]]:

@@ -51,16 +51,13 @@ class IntegerWrap(Check):
             return
         limits = torch.iinfo(op.result.dtype)
         with internals.unobserved():
-            wrapped = (exact >= float(limits.max) + 1 + (limits.bits == 64) * 4096) | (
-                exact <= float(limits.min) - 1 - (limits.bits == 64) * 4096
-            )
+            margin = 4096 if limits.bits == 64 else 1  # float64 is itself inexact near the ends of int64.
+            wrapped = (exact >= float(limits.max) + margin) | (exact <= float(limits.min) - margin)
             if amount := int(wrapped.sum()):
                 at = int(wrapped.reshape(-1).byte().argmax())
                 true, got = exact.reshape(-1)[at].item(), call.outputs[0].reshape(-1)[at].item()
-                self._wraps[op.site] = (
-                    op,
-                    f"{amount:,} of {exact.numel():,} values; {words.number(true, 6)} became {got}",
-                )
+                detail = f"{amount:,} of {exact.numel():,} values; {words.number(true, 6)} became {got}"
+                self._wraps[op.site] = op, detail
 
     def _in_float64(self, call: LiveCall) -> torch.Tensor | None:
         if call.op.site in self._wraps or not all(map(is_plain, call.tensors)) or "out" in call.kwargs:
@@ -86,7 +83,7 @@ class IntegerWrap(Check):
             assert op.result is not None
             dtype, is_cast = dtype_name(op.result.dtype), op.name in ops.CASTS
             operands = words.quoted(dict.fromkeys(map(run.name, op.inputs)))
-            result = f", while computing `{name}`" if (name := run.first_target(op.site.line)) else ""
+            result = f", while computing `{name}`" if (name := run.bound_on(op.site.line)) else ""
             action = f"casting {operands} to {dtype}" if is_cast else f"{dtype} {op.name.rstrip('_')} of {operands}"
             message = f"{action} on {op.site.words} wrapped around in {detail}{result}"
             fix = (
@@ -95,9 +92,10 @@ class IntegerWrap(Check):
                 else "convert with `.float()` or a wider integer before the arithmetic"
             )
             steps = [*map(made, op.inputs[:2]), (op.site, "wrapped")]
-            yield finding(
-                "integer_wraparound", "note" if self._is_modular(op) else "warning", op.site, message, fix, steps
-            )
+            if self._is_modular(op):
+                yield finding("integer_wraparound", "note", op.site, message, f"if that is not meant, {fix}", steps)
+            else:
+                yield finding("integer_wraparound", "warning", op.site, message, fix, steps)
 
     def _is_modular(self, start: Op) -> bool:
         derived = {start.site}

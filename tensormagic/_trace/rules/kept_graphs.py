@@ -10,10 +10,11 @@ from ..._capture.source import resolve
 from ..._live.autograd import grad_fn_of
 from ..._live.walk import Walk, is_tensor
 from ..._render.findings import Finding, Severity
+from ..provenance import made_by
 from ..records import Value, ancestors
 from ..run import Check, LiveCall, Run
 from ..statements import Statement
-from ..story import finding
+from ..story import finding, receiver
 
 _FEWEST_STEPS = 3
 
@@ -41,56 +42,26 @@ class KeptGraphs(Check):
                 continue
             for name, node in dict([*statement.targets, *statement.mutated]).items():
                 kept = self._kept_by(resolve(node, namespace), statement)
-                if (
-                    kept is None
-                    or self._is_needed(*kept, trained)
-                    or not (severity := self._severity(kept[1], trained))
-                ):
-                    continue
-                added = run.name(kept[1])
-                message = f"`{name}` collects `{added}` with its graph on line {statement.line}, "
-                message += f"so the graphs of all {steps:,} steps stay alive"
-                site = run.locator.line_site(statement.line)
-                yield finding(
-                    "graph_kept_alive",
-                    severity,
-                    site,
-                    message,
-                    f"collect `{added}.item()` or `{added}.detach()`",
-                    [(site, "grows every step")],
-                )
+                if kept and not self._is_needed(*kept, trained) and (severity := self._severity(kept[1], trained)):
+                    added, site = run.name(kept[1]), run.locator.line_site(statement.line)
+                    message = f"`{name}` collects `{added}` with its graph on line {statement.line}, "
+                    message += f"so the graphs of all {steps:,} steps stay alive"
+                    fix = f"collect `{receiver(kept[1], run)}.{'detach' if kept[1].shape else 'item'}()`"
+                    yield finding("graph_kept_alive", severity, site, message, fix, [(site, "grows every step")])
 
     def _kept_by(self, holder: Any, statement: Statement) -> tuple[Value, Value] | None:
         """The holder's newest tensor that has a graph, and what the last step added."""
         history = self.run.history
         if type(holder) in (list, dict):
-            members = [
-                f.value
-                for f in Walk({"": holder}, 5_000, open_objects=False)
-                if is_tensor(f.value) and grad_fn_of(f.value)
-            ]
-            if len(members) < _FEWEST_STEPS or (value := history.known_value(members[-1])) is None:
-                return None
-            return value, value
-        value = history.known_value(holder) if is_tensor(holder) and grad_fn_of(holder) else None
-        if value is None or value.op is None or value.op.name not in ("add", "add_", "cat", "lerp"):
-            return None
-        for position, operand in enumerate(value.parents):
-            # The total before this step: made by this same op, perhaps scaled since.
-            scaled = operand.parents if operand.op and operand.op.name in ("mul", "div") else ()
-            if any(v.op and v.op.site is value.op.site for v in (operand, *scaled)) and len(value.parents) > 1:
-                added = value.parents[position - 1]
-                is_state = operand.shape and value.op.name != "cat"  # x = x + f(x) is a computation, not a log.
-                if added.meta.requires_grad and not is_state and operand not in ancestors(added):
-                    return value, next(
-                        (
-                            v
-                            for v in ancestors(added, most=4)
-                            if v.name and v.op and v.meta.requires_grad and not v.is_parameter
-                        ),
-                        added,
-                    )
-        return None
+            found = Walk({"": holder}, 5_000, open_objects=False)
+            members = [member.value for member in found if is_tensor(member.value) and grad_fn_of(member.value)]
+            # `states[i] = ...` reuses a few slots, where `losses[step] = ...` fills a new one each time.
+            fewest = min(self.run.table.runs_of(statement), 1_000) if statement.targets else _FEWEST_STEPS
+            value = history.known_value(members[-1]) if len(members) >= fewest else None
+            return (value, value) if value else None
+        total = history.known_value(holder) if is_tensor(holder) and grad_fn_of(holder) else None
+        added = _last_added(total) if total else None
+        return (total, added) if total and added else None
 
     def _is_needed(self, newest: Value, added: Value, trained: set[Value]) -> bool:
         """Whether a backward ran through the collection as a whole, and not just through its last member."""
@@ -110,3 +81,20 @@ class KeptGraphs(Check):
         is_recurrent = len({op.site for op in calls}) < 0.6 * len(calls)
         # Steps that each call a model afresh are an evaluation. Steps that feed each other may await one backward.
         return "warning" if calls and not is_recurrent and not added.shape else "note"
+
+
+def _last_added(total: Value) -> Value | None:
+    """What the last step added to a running total, under its nearest name."""
+    op = total.op
+    if op is None or op.name not in ("add", "add_", "cat", "lerp") or len(op.inputs) < 2:
+        return None
+    for position, before in enumerate(op.inputs):
+        # The total before this step was made by this same op, and perhaps scaled since.
+        scaled = before.parents if made_by(before, {"mul", "div"}) else ()
+        is_total = any(v.op and v.op.site is op.site for v in (before, *scaled))
+        is_state = before.shape and op.name != "cat"  # x = x + f(x) is a computation, not a log.
+        added = op.inputs[position - 1]
+        if is_total and not is_state and added.meta.requires_grad and before not in ancestors(added):
+            computed = (v for v in ancestors(added, most=4) if v.op and v.meta.requires_grad and not v.is_parameter)
+            return next((v for v in computed if v.name), added)
+    return None

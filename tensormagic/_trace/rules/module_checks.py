@@ -7,7 +7,7 @@ from ..._render.findings import Finding
 from ..provenance import origin_of_dimension, origin_of_dtype, origin_of_rank, origin_of_shape
 from ..records import Failure
 from ..run import Run
-from ..story import explain, shaped, typed
+from ..story import explain, receiver, shaped, typed
 
 
 def refused_input(failure: Failure, run: Run) -> Finding | None:
@@ -22,7 +22,7 @@ def refused_input(failure: Failure, run: Run) -> Finding | None:
         )
     if needs.dtype and x.meta.dtype != needs.dtype:
         problem = f"{module} has {needs.dtype} weights, but got {typed(x, run)}"
-        fix = f"convert it with `{run.name(x)}.to({needs.dtype})`"
+        fix = f"convert it with `{receiver(x, run)}.to({needs.dtype})`"
         return explain("dtype_mismatch", failure, run, problem, fix, origin_of_dtype(x), "That dtype")
     if needs.features and x.shape[-1] != needs.features:
         problem = f"{module} needs {needs.features} features in the last dimension, but got {shaped(x, run)}"

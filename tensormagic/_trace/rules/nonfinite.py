@@ -198,7 +198,7 @@ class NonFinite(Check):
         # Once one NaN is loose, later ones are its echoes.
         for origin, reached in [(o, what) for o, what in self._reached.items() if o.site][:1]:
             assert origin.site is not None
-            name = run.first_target(origin.site.line)
+            name = run.bound_on(origin.site.line)
             result = f", while computing `{name}`" if name and f"`{name}`" not in origin.story + reached else ""
             turned = f" turns into NaN on {origin.became_nan.words} and" if origin.became_nan else ""
             message = f"{origin.story}{result}. It{turned} reaches {reached}"

@@ -15,7 +15,7 @@ _FIXES = {
     "std": "give it at least two values, or pass `correction=0`",
     "acos": "clamp its input to just inside -1 and 1",
     "mean": "check for an empty selection first",
-    "pow": "keep the base positive, or the exponent whole",
+    "pow": "keep the base above 0, with `.clamp_min(1e-12)`",
     "mul": "0 times inf is NaN: select with `masked_fill` or `torch.where`",
 }
 _ALIKE = {

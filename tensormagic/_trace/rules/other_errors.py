@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import torch
+
+from ..._capture import ops
 from ..._render import words
 from ..._render.findings import Finding
 from ..records import Failure
@@ -20,7 +23,13 @@ def out_of_memory(failure: Failure, run: Run) -> Finding | None:
     if failure.holders is None:
         return None
     problem = f"{callee(failure)} ran out of memory{_operands(failure, run)}"
-    problem += f". The largest holders are {words.listing(failure.holders)}" if failure.holders else ""
+    if failure.op.name in ops.ELEMENTWISE_PAIRS and failure.op.inputs:
+        shape = torch.broadcast_shapes(*(value.shape for value in failure.op.inputs))
+        if all(value.shape != shape for value in failure.op.inputs):
+            size = words.size(shape.numel() * failure.op.inputs[0].meta.dtype.itemsize)
+            problem += f", which broadcast to {words.shape(shape)}, or {size}"
+    if failure.holders:
+        problem += f". The largest holders are {words.listing(failure.holders)}"
     fix = "use a smaller batch or `torch.no_grad()`, or delete what `%tensor_memory` lists"
     return explain("out_of_memory", failure, run, problem, fix)
 

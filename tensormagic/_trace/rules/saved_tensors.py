@@ -12,7 +12,7 @@ from ..._capture import ops
 from ..._live.autograd import leaf_of, nodes_behind, op_name, saved_by
 from ..._render.findings import Finding
 from ..provenance import follow
-from ..records import Op, ancestors
+from ..records import Op, Value, ancestors
 from ..run import Check, LiveCall, Run
 from ..story import finding, made, site_of
 
@@ -71,6 +71,8 @@ class SavedTensors(Check):
             fix = "run every backward before the step, or run the forward pass again after it"
         elif writer.argument(-1, "inplace"):
             fix = "use `inplace=False`"
+        elif writer.name == "setitem":
+            fix = f"collect the parts in a list and `torch.stack` them, or read from `{name}.clone()`"
         elif name.isidentifier() and (symbol := {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/"}.get(writer.name)):
             fix = f"write `{name} = {name} {symbol} ...`, which makes a new tensor"
         else:
@@ -112,9 +114,12 @@ class SavedTensors(Check):
             steps = [made(old[0]), freed_step, (op.site, "used again"), (again.site, "raised here")]
             return finding("backward_twice", "error", cause, message, fix, steps)
         losses = [run.name(op.inputs[0]) for op in (first, again) if op and op.inputs]
-        shared = next((f", at `{run.name(v)}`" for v in self._shared_values(first, again)), "")
+        joint = next(iter(self._shared_values(first, again)), None)
+        shared = f", at `{run.name(joint)}`" if joint else ""
         message = f"{freed_by}, from `{losses[0]}`, freed a graph that `{losses[-1]}` needs again{shared}"
         fix = "add the losses and call backward once, or pass `retain_graph=True` to the first backward"
+        if joint and first and any(op.site.in_optimizer and op.index > first.index for op in run.history.ops):
+            fix = f"each loss has its own step, so compute `{losses[0]}` from `{run.name(joint)}.detach()`"
         return finding(
             "backward_twice", "error", (first or again).site, message, fix, [freed_step, (again.site, "raised here")]
         )
@@ -133,6 +138,6 @@ class SavedTensors(Check):
                 ):
                     yield op
 
-    def _shared_values(self, first: Op | None, again: Op) -> Iterable[Any]:
+    def _shared_values(self, first: Op | None, again: Op) -> Iterable[Value]:
         before = set(ancestors(*first.inputs[:1])) if first else set()
         return (v for v in ancestors(*again.inputs[:1]) if v in before and v.name and v.op and v is not again.inputs[0])

@@ -29,5 +29,7 @@ def mismatch(failure: Failure, run: Run) -> Finding | None:
     if failure.op.inputs:
         for test in _TESTS:
             if found := test(failure, run):
+                if found.origin and (op := found.origin.op) and op.name == "squeeze" and op.argument(1, "dim") is None:
+                    found = found._replace(fix="`squeeze()` drops every dimension of size 1; give it the one to drop")
                 return explain("shape_mismatch", failure, run, *found)
     return None

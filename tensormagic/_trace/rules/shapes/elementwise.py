@@ -17,7 +17,7 @@ from ...provenance import (
 )
 from ...records import Failure, Value
 from ...run import Run
-from ...story import shaped
+from ...story import receiver, shaped
 from .suspects import EDITS, Mismatch, clash, likelier
 
 
@@ -57,10 +57,10 @@ def _sizes_clash(problem: str, a: Value, b: Value, dim: int, run: Run) -> Mismat
     spare = _rank(large) - _rank(small)
     for start in range(spare):  # It would fit further to the left.
         if large.shape[start : start + _rank(small)] == small.shape:
-            fix = f"line it up with `{run.name(small)}[...{', None' * (spare - start)}]`"
+            fix = f"line it up with `{receiver(small, run)}[...{', None' * (spare - start)}]`"
             origin = likelier(made_small, origin_of_dimension(large, dim))
             return Mismatch(problem, fix, origin if made_by(origin, EDITS) else made_small)
-    origin = likelier(origin_of_dimension(a, dim), origin_of_dimension(b, dim))
+    origin = likelier(origin_of_dimension(a, dim, b.shape[dim]), origin_of_dimension(b, dim, a.shape[dim]))
     return Mismatch(problem, "make those sizes equal, or make one of them 1", origin, "That size")
 
 

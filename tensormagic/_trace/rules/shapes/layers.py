@@ -13,7 +13,7 @@ from ...provenance import (
 )
 from ...records import Failure, Value
 from ...run import Run
-from ...story import callee, shaped
+from ...story import callee, receiver, shaped
 from .suspects import EDITS, Mismatch, first_two
 
 
@@ -32,7 +32,7 @@ def linear(failure: Failure, run: Run) -> Mismatch | None:
     if math.prod(x.shape) == wanted:
         fix = f"all of it is one sample of {wanted}: keep the batch dimension, as `x[:1]` or `.unsqueeze(0)` does"
     elif math.prod(x.shape[1:]) == wanted:
-        fix = f"flatten each sample first: `{run.name(x)}.flatten(1)`"
+        fix = f"flatten each sample first: `{receiver(x, run)}.flatten(1)`"
     elif wanted in x.shape:
         fix = f"move dimension {x.shape.index(wanted)} to the end: `.transpose({x.shape.index(wanted)}, -1)`"
     else:

@@ -12,7 +12,7 @@ from ...provenance import (
 )
 from ...records import Failure
 from ...run import Run
-from ...story import shaped
+from ...story import receiver, shaped
 from .suspects import EDITS, Mismatch, clash, first_two, likelier
 
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
@@ -47,7 +47,7 @@ def matmul(failure: Failure, run: Run) -> Mismatch | None:
     # An earlier transpose may be the mistake. Otherwise one is missing right here.
     turned = origin_of_shape(flipped)
     return Mismatch(
-        problem, f"transpose one side: `{run.name(flipped)}.mT`", turned if made_by(turned, EDITS) else None
+        problem, f"transpose one side: `{receiver(flipped, run)}.mT`", turned if made_by(turned, EDITS) else None
     )
 
 
@@ -91,12 +91,10 @@ def class_loss(failure: Failure, run: Run) -> Mismatch | None:
     problem = f"for {shaped(scores, run)}, {failure.op.name} needs labels of shape {words.shape(wanted)}, "
     problem += f"but got {shaped(labels, run)}"
     if labels.shape == scores.shape[:-1]:
-        return Mismatch(problem, f"classes go in dimension 1: use `{run.name(scores)}.movedim(-1, 1)`")
+        return Mismatch(problem, f"classes go in dimension 1: use `{receiver(scores, run)}.movedim(-1, 1)`")
     if len(labels.shape) != len(wanted):
         suspect = labels if len(labels.shape) > len(wanted) or origin_of_rank(labels).op else scores
         return Mismatch(problem, "give one class index for each sample", origin_of_rank(suspect))
     dim = next(d for d, (m, n) in enumerate(zip(wanted, labels.shape, strict=True)) if m != n)
-    origin = likelier(origin_of_dimension(scores, dim + (dim > 0)), origin_of_dimension(labels, dim))
-    return Mismatch(
-        problem, "keep the batch size the same on both sides; `view(-1, ...)` can change it", origin, "That size"
-    )
+    origin = likelier(origin_of_dimension(scores, dim + (dim > 0), labels.shape[dim]), origin_of_dimension(labels, dim))
+    return Mismatch(problem, "keep the batch dimension first, and the same size on both sides", origin, "That size")

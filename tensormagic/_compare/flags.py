@@ -1,0 +1,82 @@
+"""torch's global switches: setting TF32, and putting back whatever a run changes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+Switch: TypeAlias = tuple[Callable[[], Any], Callable[[Any], Any]]  # How to read it, and how to set it.
+
+
+def _tf32_switches() -> list[tuple[Any, str, Any, Any]]:
+    """(owner, attribute, on, off). Once the newer API has been used, even reading the older one can raise."""
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        owners = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        return [(owner, "fp32_precision", "tf32", "ieee") for owner in owners]
+    return [(owner, "allow_tf32", True, False) for owner in (backends.cuda.matmul, backends.cudnn)]
+
+
+def set_tf32(enabled: bool) -> None:
+    for owner, attribute, on, off in _tf32_switches():
+        setattr(owner, attribute, on if enabled else off)
+
+
+@contextlib.contextmanager
+def switches_kept() -> Iterator[None]:
+    switches = _switches()
+    before = [_read(get) for get, _ in switches]
+    try:
+        yield
+    finally:
+        # Only what changed is set, because some setters import the compiler or lock out the older API.
+        for (get, put), value in zip(switches, before, strict=True):
+            if value is not None and _read(get) != value:
+                put(value)
+
+
+def _read(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:
+        return None
+
+
+def _attribute(owner: Any, name: str) -> Switch:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _switches() -> list[Switch]:
+    backends: Any = torch.backends
+    cuda = backends.cuda
+    switches: list[Switch] = [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (_flushes_denormals, torch.set_flush_denormal),
+        (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
+        # These two older setters also write the newer flags, so they go before them.
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        _attribute(backends.cudnn, "allow_tf32"),
+        _attribute(backends.mkldnn, "enabled"),
+    ]
+    switches += [_attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")]
+    switches += [_attribute(cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")]
+    for kernel in ("flash", "math", "mem_efficient", "cudnn"):
+        switches.append((getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp")))
+    if hasattr(backends, "fp32_precision"):
+        switches += [_attribute(owner, "fp32_precision") for owner in (backends, backends.mkldnn.matmul)]
+    return switches + [_attribute(owner, name) for owner, name, _, _ in _tf32_switches()]
+
+
+def _flushes_denormals() -> bool:
+    """torch has no getter, but the flag governs Python's own floats too."""
+    return sys.float_info.min / 2 == 0

@@ -1,0 +1,93 @@
+"""A backward that runs, but stops short of a leaf or of a term of the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...._capture import ops
+from ...._render import words
+from ...._render.findings import Finding, Severity
+from ...cuts import Cut, cut_at, describe_cut, escape_before
+from ...provenance import made_by
+from ...records import Op, Value, ancestors
+from ...run import Run
+from ...story import finding, made
+from .evidence import Evidence, is_leaf
+
+_SUMS = {"add", "add_", "sub", "sub_", "mul", "div", "neg", "sum", "mean", "stack"}
+
+
+def cut_graphs(seen: Evidence, run: Run) -> Iterator[Finding]:
+    told = set()
+    for backward in seen.backwards.values():
+        loss = backward.inputs[0]
+        terms = set(_terms(loss))
+        for value, cut in _cuts_behind(loss, terms, run):
+            starved = [v for v in ancestors(*cut.op.inputs) if is_leaf(v) and v.memory not in seen.reached]
+            constant_term = value in terms and not cut.is_explicit and cut.op.name in ops.CONSTRUCTORS | ops.ESCAPES
+            if (not starved and not constant_term) or cut.op.site.line in told:
+                continue
+            told.add(cut.op.site.line)
+            how, fix = describe_cut(cut, run)
+            names = words.quoted(dict.fromkeys(map(run.name, starved)), 3)
+            harm = (
+                f"no gradient reaches {names}"
+                if starved
+                else f"`{run.name(cut.source)}` adds nothing to the gradient of `{run.name(loss)}`"
+            )
+            # Labels, masks and indices taken from another model's output are meant to be constants.
+            meant = cut.is_explicit or (
+                cut.op.name not in ops.CONSTRUCTORS | ops.ESCAPES and not _were_to_learn(starved, seen)
+            )
+            severity: Severity = "note" if meant else "warning"
+            steps = [made(cut.source), (cut.op.site, "the graph is cut here"), (backward.site, "backward")]
+            yield finding("gradient_cut", severity, cut.op.site, f"{harm}: {how}", fix, steps)
+
+
+def _cuts_behind(loss: Value, terms: set[Value], run: Run) -> Iterator[tuple[Value, Cut]]:
+    for value in ancestors(loss):
+        op = value.op
+        if op is None:
+            continue
+        cut = cut_at(value)
+        rebuilt = op.name in ops.CONSTRUCTORS and not op.inputs
+        added = value in terms and op.name in ("add", "add_") and any(type(a) is float for a in op.args)
+        if cut is None and (rebuilt or added) and (escape := escape_before(op, run.history)):
+            cut = escape if _flows_into(escape.op, op, run) else None
+        if cut:
+            yield value, cut
+
+
+def _flows_into(escape: Op, user: Op, run: Run) -> bool:
+    """Python numbers cannot be followed, so go by the names that the statements in between mention."""
+    statements = run.statements
+    tainted: set[str] = set()
+    for statement in dict.fromkeys(
+        statements[n] for n in range(escape.site.line, user.site.line + 1) if n in statements
+    ):
+        carries = statement is statements.get(escape.site.line) or bool(statement.reads & tainted)
+        if statement is statements.get(user.site.line):
+            return carries
+        if carries:
+            tainted |= {name for name, _ in (*statement.targets, *statement.mutated)}
+    return escape.site.line == user.site.line
+
+
+def _were_to_learn(leaves: list[Value], seen: Evidence) -> bool:
+    """An optimizer holds them, or the cell asks for their gradient."""
+    asked = {value.memory for value in seen.missing_reads.values()}
+    return any(leaf.memory in seen.stepped or leaf.memory in asked for leaf in leaves)
+
+
+def _terms(loss: Value) -> Iterator[Value]:
+    """The loss, and everything that is merely scaled and added into it."""
+    stack = [loss]
+    seen: set[Value] = set()
+    while stack and len(seen) < 500:
+        value = stack.pop()
+        if value not in seen:
+            seen.add(value)
+            yield value
+            scales_a_tensor = made_by(value, {"mul", "div"}) and len(value.parents) > 1
+            if made_by(value, _SUMS) and not scales_a_tensor and (not value.shape or made_by(value, {"stack"})):
+                stack.extend(value.parents)
