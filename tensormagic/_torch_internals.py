@@ -184,6 +184,11 @@ def first_address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def tensor_users(tensor: torch.Tensor) -> int:
+    """References to the tensor itself. Python's count as one; a graph or a DLPack export adds more."""
+    return int(tensor._use_count())  # type: ignore[attr-defined,unused-ignore]
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -197,6 +202,11 @@ def module_members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, A
     """Parameters, buffers and children, read without running any override."""
     state = object.__getattribute__(module, "__dict__")
     return state.get("_parameters", {}), state.get("_buffers", {}), state.get("_modules", {})
+
+
+def has_packed_weights(module: torch.nn.Module) -> bool:
+    """A quantized layer keeps its weights in an opaque object, and not as parameters."""
+    return "_packed_params" in object.__getattribute__(module, "__dict__")
 
 
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
@@ -219,16 +229,16 @@ def running_node() -> Any:
     return from_c._current_autograd_node()
 
 
-def node_outputs(node: Any) -> list[tuple[tuple[int, ...] | None, torch.dtype, torch.device | None]]:
-    """Shape, dtype and device of each forward output of a node."""
-    outputs = []
-    for metadata in getattr(node, "_input_metadata", ()):
-        try:
-            shape = None if metadata.is_nested_tensor else tuple(metadata.shape)
-            outputs.append((shape, metadata.dtype, metadata.device))
-        except (AttributeError, RuntimeError):  # Older torch has no device, and undefined outputs have nothing.
-            outputs.append((tuple(metadata.shape), metadata.dtype, None))
-    return outputs
+def node_outputs(node: Any) -> tuple[tuple[tuple[int, ...] | None, ...], torch.dtype | None, torch.device | None]:
+    """The shape of each forward output of a node, and the dtype and device of the first."""
+    outputs = getattr(node, "_input_metadata", ())
+    if not outputs:
+        return (), None, None
+    shapes = tuple([None if output.is_nested_tensor else tuple(output.shape) for output in outputs])
+    try:
+        return shapes, outputs[0].dtype, outputs[0].device
+    except (AttributeError, RuntimeError):  # Older torch has no device, and nor has an undefined output.
+        return shapes, outputs[0].dtype, None
 
 
 @lru_cache(maxsize=2048)

@@ -298,3 +298,49 @@ def test_flan_t5_overflows_in_float16():
 def test_healthy_models_get_no_warning(request, fixture, name):
     report = logits_in_float16(request.getfixturevalue(fixture), name)
     assert errors(report)["result"] < 1e-3 and all(finding.severity == "note" for finding in report.findings)
+
+
+def test_code_that_is_not_repeatable_is_not_blamed(shell):
+    cell = "u = torch.tensor(np.random.default_rng().random(64))"
+    (finding,) = shell.report("%%tensor_compare --dtypes float32", cell).findings
+    assert (finding.kind, finding.line) == ("not_repeatable", None)
+
+
+def test_rrelu_leaves_later_draws_in_step(shell):
+    cell = "r = F.rrelu(torch.randn(64), training=True)\nlater = torch.randn(4)"
+    assert shell.report("%%tensor_compare --dtypes float32,bfloat16", cell).findings == []
+
+
+def test_switches_and_class_attributes_are_restored(shell):
+    state = (
+        "(Counter.calls, torch.backends.cuda.flash_sdp_enabled(), torch.get_num_threads(), torch.is_anomaly_enabled())"
+    )
+    shell.run(f"class Counter: calls = 0\nbefore = {state}")
+    cell = """
+    Counter.calls += 1
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.set_num_threads(2); torch.set_anomaly_enabled(True); torch.set_flush_denormal(True)
+    """
+    shell.report("%%tensor_compare --dtypes float32", cell)
+    shell.run(f"assert before == {state} and torch.tensor(1e-40) * 1 > 0")
+
+
+def test_outputs_take_the_names_that_the_table_prints(shell):
+    shell.run("net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))")
+    cell = "net(torch.randn(8, 2)).exp().sum().backward()"
+    names = list(shell.report("%%tensor_compare --dtypes float32", cell).outputs)
+    assert {"net[0].weight.grad", "net[1].running_var"} <= set(names)
+    assert list(shell.report(f"%%tensor_compare --dtypes float32 --outputs {','.join(names)}", cell).outputs) == names
+
+
+def test_an_lstm_can_be_blamed(shell):
+    shell.run("lstm, x = nn.LSTM(8, 8), torch.randn(64, 8) * 300")
+    finding = shell.report("%%tensor_compare --dtypes bfloat16 --outputs out", "out, _ = lstm(x)").findings[0]
+    assert finding.line == 2 and "(checked)" in finding.fix
+
+
+def test_a_diff_covers_integers_and_can_be_asserted():
+    weights = torch.ones(2)
+    tm.diff({"step": 3, "w": weights}, {"step": 3, "w": weights + 1e-4}).assert_close()
+    with pytest.raises(AssertionError, match="step"):
+        tm.diff({"step": 3, "w": weights}, {"step": 4, "w": weights.clone()}).assert_close()

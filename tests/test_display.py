@@ -300,3 +300,10 @@ assert not {"torch", "pandas", "graphviz", "numpy"} & set(sys.modules)
 shell.run_cell("import torch; torch.ones(2)")
 """
     assert "float32[2]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize("key", ["w{i}", "encoder.layers.{i}.self_attention.output_projection.weight"])
+def test_a_large_container_adds_under_20_kb(shell, key):
+    ran = shell.run(f"{{f'{key}': torch.randn(2) for i in range(500)}}")
+    assert len(json.dumps(ran.text + ran.html)) < 20_000
+    assert "each below: cpu, contiguous, no grad_fn" in ran.text and ran.text.count("float32[2]") > 20

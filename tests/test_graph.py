@@ -82,6 +82,66 @@ def test_a_student_can_follow_the_chain_rule():
     assert {"x = 2", "grad 7", "pow 2", "mul 3", "saves x", "add", "y = 10"} <= set(svg_text(tm.graph(y)))
 
 
+def test_each_output_of_an_op_keeps_its_own_name():
+    w = torch.tensor([2.0, 3.0, 4.0], requires_grad=True)
+    unused, b, c = w.unbind()
+    assert "b = 3" in svg_text(tm.graph(b * 10)) and "unused" not in repr(tm.graph(b * 10))
+    assert "b, c" in svg_text(tm.graph(b * c)) and unused.grad_fn is b.grad_fn
+
+
+@needs_saved_tensors
+def test_a_saved_view_goes_by_its_own_name(no_layout):
+    whole = torch.ones(1000, requires_grad=True).exp()
+    head, tail = whole.split([1, 999])
+    saved = {node.op: node.saved for node in tm.graph(tail.sin()).nodes if node.saved}
+    assert saved == {"exp": ("whole",), "sin": ("tail",)} and len(head) == 1
+
+
+@needs_saved_tensors
+def test_what_an_earlier_backward_left_is_said(no_layout):
+    p = torch.ones(3, requires_grad=True)
+    shared = p.exp()
+    first, second = shared.sum(), shared.sin().sum()
+    first.backward()
+    assert "will fail" not in repr(tm.graph(first)) and "earlier backward" not in repr(tm.graph(first))
+    assert "backward will fail: an earlier one freed what exp saved" in repr(tm.graph(second))
+    assert "from an earlier backward" in repr(tm.graph(p.exp()))
+    with pytest.raises(RuntimeError, match="second time"):
+        second.backward()
+
+
+def test_a_write_into_a_view_is_not_passed_as_clean(no_layout):
+    assert "not checked" in repr(tm.graph(into_a_view(torch.ones(4, requires_grad=True))))
+
+
+@needs_saved_tensors
+def test_frozen_weights_name_their_folds_and_are_not_activations(no_layout):
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(50, 50), nn.Tanh(), nn.Linear(50, 50)) for _ in range(20)))
+    report = tm.graph(blocks.requires_grad_(False)(torch.ones(1, 50, requires_grad=True)))
+    assert (report.saved_leaf_bytes, report.saved_bytes) == (40 * 10_000, 40 * 10_000 + 20 * 200)
+    assert "blocks.0-19 Sequential x20" in repr(report)
+
+
+def test_a_repeat_counts_its_members(no_layout):
+    layers = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(2, 2), nn.Linear(2, 2), nn.ReLU())))
+    assert "2 Linear, relu x" in repr(tm.graph(layers(torch.ones(1, 2))))
+
+
+def test_the_last_step_of_a_cell_stays_in_its_fold(no_layout):
+    cell, state = nn.LSTMCell(2, 2), None
+    for _ in range(20):
+        state = cell(torch.ones(1, 2), state)
+    report = tm.graph(state[0].sum())
+    assert {node.op for node in report.nodes if not node.module} == {"sum"}
+
+
+def test_a_small_but_wide_graph_is_folded_to_fit():
+    heads = nn.ModuleList(nn.Linear(2, 2) for _ in range(8))
+    out = torch.cat([head(torch.ones(1, 2)) for head in heads])
+    widths = [int(re.search(r'width="(\d+)pt', tm.graph(out, full=full).svg)[1]) for full in (False, True)]
+    assert widths[0] <= 1200 < widths[1]
+
+
 def test_names_come_out_as_typed():
     权重 = {'a"<b>&\\n\\N': torch.ones(2, requires_grad=True)}
     (key,) = 权重

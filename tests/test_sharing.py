@@ -175,3 +175,47 @@ def test_release_frees_only_what_ipython_alone_holds(shell):
     assert list(shell.ns["Out"].values()) == ["words"]
     shell.run("41 + 1")
     assert shell.ns["_"] == 42
+
+
+@pytest.mark.parametrize("library", ["torch", "np"])
+def test_a_dlpack_export_is_an_alias(shell, library):
+    assert (
+        "shares storage with exported" in shell.run(f"x = torch.ones(3); exported = {library}.from_dlpack(x); x").text
+    )
+
+
+def test_an_array_is_left_behind_by_share_memory(shell):
+    assert "shares storage" not in shell.run("x = torch.ones(3); array = x.numpy(); x.share_memory_()").text
+
+
+STASH = """
+class Stash(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.cache = torch.ones(1000, 1003)
+        return x * 1
+out = Stash.apply(torch.ones(1, requires_grad=True))
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "holder", "kind"),
+    [
+        ("opt = torch.optim.SGD(nn.Linear(1003, 1000).parameters())", "opt (a parameter)", "optimizer"),
+        ("array = torch.ones(1000, 1003).numpy()", "array", "variable"),
+        ("_ = torch.ones(1000, 1003)", "_", "variable"),
+        ("fc = nn.Linear(1003, 1000); y = fc(torch.ones(2, 1003, requires_grad=True))", "fc.weight", "module"),
+        pytest.param(STASH, "graph of out (saved by Stash)", "graph", marks=needs_saved_tensors),
+    ],
+)
+def test_indirect_holders_are_named(shell, code, holder, kind):
+    shell.run(code)
+    shell.run("%tensor_memory -o report")
+    found = [(s.holders[0].name, s.kind) for s in shell.ns["report"].storages if s.tensor == "float32[1000, 1003]"]
+    assert (holder, kind) in found
+
+
+def test_release_frees_a_tensor_behind_a_past_array(shell):
+    shell.run("torch.ones(1000, 1000).numpy()")
+    shell.run("%tensor_memory -o report --release")
+    assert shell.ns["report"].freed_bytes >= 4_000_000

@@ -1,6 +1,7 @@
 """Statistics against exact rational arithmetic."""
 
 import math
+import os
 import statistics
 import sys
 from fractions import Fraction
@@ -173,7 +174,8 @@ def shard_worker(rank, path):
     total = torch.ones(1)
     dist.all_reduce(total)
     assert total == 2
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an orderly exit.
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch was built without distributed")

@@ -140,6 +140,30 @@ def test_run_cell_magic_and_nesting_work(shell):
     assert bound == [["a"], ["b"], ["c"]]
 
 
+def test_another_cell_magic_may_follow(shell):
+    report = shell.report("%%tensor", "%%time\nw = torch.ones(3, 1)\nloss = F.mse_loss(w, torch.ones(3))")
+    assert "Wall time" in shell.last.printed and report.findings[0].line == 4
+    assert shell.report("%%tensor", "%%capture seen\nprint(w.sum())").op_count and "3." in shell.ns["seen"].stdout
+
+
+@pytest.mark.parametrize(
+    ("cell", "fix"),
+    [
+        ("loss = ((layer(x) - 1) ** 2 * torch.ones(4)).mean()", "`((layer(x) - 1) ** 2).squeeze(1)`"),
+        ("y = layer(x[:1]).squeeze()\ny.softmax(1)", "`squeeze()` drops every dimension"),
+        ("h = layer(x).exp()\nh.sum().backward()\nopt.step()\nh.mean().backward()", "`h.detach()`"),
+    ],
+)
+@needs_saved_tensors
+def test_the_fix_suits_the_code(shell, cell, fix):
+    shell.run("layer, x = nn.Linear(2, 1), torch.ones(4, 2); opt = torch.optim.SGD(layer.parameters())")
+    assert fix in shell.report("%%tensor", cell).findings[0].fix
+
+
+def test_an_initialiser_is_not_taken_for_a_tensor(shell):
+    assert shell.report("%%tensor", "w = torch.empty(2, 2)\nnn.init.zeros_(w)").findings == []
+
+
 def test_a_warning_keeps_the_users_line(shell):
     shell.run("import warnings; warnings.simplefilter('always'); seen = []")
     shell.run("warnings.showwarning = lambda *details: seen.append(details[2:4])")

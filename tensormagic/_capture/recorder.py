@@ -29,9 +29,12 @@ class Placement(NamedTuple):
 
 
 class Constant(NamedTuple):
+    """An operand that needs no gradient."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    value: float | None  # Of a scalar that has not changed since.
 
 
 class Placements:

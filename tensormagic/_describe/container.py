@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from .. import _torch_internals as internals
@@ -13,12 +14,15 @@ from .._live.walk import Found
 from .._render import words
 from .._render.document import Block, Fold, Inline, Table, Verbatim, dim, line, strong
 from .._render.report import DISPLAY_ONLY, Report
+from .._render.text import plain
 from .._settings import Settings
 from . import phrases
 from .poison import poison_left_in
 from .tensor import TensorDescription, describe_tensor
 
 _MOST_TROUBLED, _MOST_SCANNED = 5, 200_000_000
+_FEW = 4
+_ROW_BYTES, _ROW_MARKUP = 390, 270  # What a row may take on average, and what its tags take.
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,23 +40,37 @@ class ContainerDescription(Report):
         return [record for tensor in self.tensors for record in tensor._records()]
 
     def _document(self) -> Sequence[Block]:
-        troubled = [
-            t for t in self.tensors[self.max_rows :] if t.stats and (t.stats.nan or t.stats.posinf or t.stats.neginf)
-        ]
-        shown = [*self.tensors[: self.max_rows], *troubled[:_MOST_TROUBLED]]
+        listed, rest = self.tensors[: self.max_rows], self.tensors[self.max_rows :]
+        common = _common_facts(self.tensors) if len(self.tensors) > _FEW else []
+        rows = [_row(tensor, common) for tensor in listed]
+        # Text and HTML each hold a row once, and long names must not make the notebook large.
+        sizes = accumulate(_ROW_MARKUP + 2 * len(plain(row)) for row in rows)
+        room = sum(size <= self.max_rows * _ROW_BYTES for size in sizes) or 1
+        troubled = [t for t in (*listed[room:], *rest) if t.stats and (t.stats.nan or t.stats.posinf or t.stats.neginf)]
+        rows[room:] = [_row(tensor, common) for tensor in troubled[:_MOST_TROUBLED]]
         total = words.count(self.count, "tensor") + ("" if self.complete else " or more")
-        blocks: list[Block] = [line([strong(self.type), f" with {total}"]), Table("ssll", list(map(_row, shown)))]
-        if self.count > len(shown):
-            blocks.append(line(dim(f"... {self.count - len(shown):,} more; tm.describe(...).to_frame() lists them")))
+        headline = line(
+            [strong(self.type), f" with {total}"], dim("each below: " + ", ".join(common)) if common else ""
+        )
+        blocks: list[Block] = [headline, Table("sll", rows, terse=True)]
+        if self.count > len(rows):
+            blocks.append(line(dim(f"... {self.count - len(rows):,} more; tm.describe(...).to_frame() lists them")))
         if self.printed:
             blocks.append(Fold("values", [Verbatim(self.printed)], self.printed.count("\n") < 12, always_in_text=True))
         return blocks
 
 
-def _row(tensor: TensorDescription) -> list[Inline]:
+def _common_facts(tensors: Sequence[TensorDescription]) -> list[str]:
+    """What every tensor has, apart from its shape and dtype. It is said once, to keep the rows short."""
+    each = [[plain(phrase) for phrase in phrases.fact_phrases(tensor)[1:] if phrase] for tensor in tensors]
+    return [fact for fact in each[0] if all(fact in facts for facts in each)]
+
+
+def _row(tensor: TensorDescription, common: Sequence[str]) -> list[Inline]:
     sharing = phrases.sharing_phrase(tensor.aliases, most=2) if tensor.aliases else ""
     signature, *facts = phrases.fact_phrases(tensor, sharing)
-    return [words.clip(tensor.name or ""), signature, line(*facts), line(*tensor.value_phrases())]
+    own = [fact for fact in facts if plain(fact) not in common]
+    return [words.clip(tensor.name or ""), signature, line(*own, *tensor.value_phrases())]
 
 
 def describe_container(

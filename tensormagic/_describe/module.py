@@ -45,6 +45,7 @@ class ModuleDescription(Report):
     trainable: int
     bytes: int
     members: tuple[Member, ...]
+    has_packed_weights: bool
     max_rows: int = field(default=40, metadata=DISPLAY_ONLY)
 
     def _records(self) -> Sequence[Any]:
@@ -54,8 +55,9 @@ class ModuleDescription(Report):
         totals = (words.count(self.parameters, "parameter"), f"{self.trainable:,} trainable", words.size(self.bytes))
         if any("?" in member.shape for member in self.members):
             totals = (*totals[:2], "not counting lazy parameters")
+        packed = [line(dim("not listed: packed quantized weights"))] if self.has_packed_weights else []
         if not self.members:
-            return [line(strong(self.type), "no parameters or buffers")]
+            return [line(strong(self.type), "no parameters or buffers"), *packed]
         any_grad = any(member.grad_norm is not None for member in self.members)
         # A long table keeps the rows that have something to say.
         urgent = sorted(self.members, key=lambda m: not (m.trouble or m.tied_to or (any_grad and _grad_trouble(m))))
@@ -63,7 +65,7 @@ class ModuleDescription(Report):
         rows = [_row(member, any_grad) for member in self.members if member.name in kept]
         header = ("name", "tensor", "device", "bytes", "", "grad norm" if any_grad else "")
         table = Table("sslrlr", rows, header)
-        return [line(strong(self.type), *totals), table, *more_rows(len(self.members) - len(rows))]
+        return [line(strong(self.type), *totals), table, *more_rows(len(self.members) - len(rows)), *packed]
 
 
 def _grad_trouble(member: Member) -> bool:
@@ -118,7 +120,7 @@ def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescri
                     shape=facts.shape,
                     dtype=facts.dtype,
                     device=facts.device,
-                    bytes=facts.logical_bytes or 0,
+                    bytes=min(filter(None, [facts.logical_bytes, facts.storage_bytes]), default=0),
                     trainable=facts.requires_grad,
                     tied_to=first if first != name else None,
                     grad_norm=grad_norm(tensor),
@@ -132,6 +134,7 @@ def describe_module(module: torch.nn.Module, settings: Settings) -> ModuleDescri
         trainable=sum(_elements(member) for member in distinct if member.kind == "parameter" and member.trainable),
         bytes=sum(member.bytes for member in distinct),
         members=tuple(members),
+        has_packed_weights=any(map(internals.has_packed_weights, torch.nn.Module.modules(module))),
         max_rows=settings.max_rows,
     )
 

@@ -56,7 +56,11 @@ class TensorDescription(Report, Facts):
         ]
 
     def _document(self) -> Sequence[Block]:
-        gradient = [dim("grad"), *phrases.stats_phrases(self.grad_stats)] if self.grad_stats else []
+        gradient: list[Inline] = []
+        if self.grad_stats and self.grad_stats.count == 1 and self.grad_stats.min is not None:
+            gradient = [[dim("grad "), *phrases.stats_phrases(self.grad_stats)]]
+        elif self.grad_stats:
+            gradient = [dim("grad"), *phrases.stats_phrases(self.grad_stats)]
         if not self.shape and self.stats and self.printed and "\n" not in self.printed and not self.full:
             # torch's own text already gives the value and the grad_fn.
             facts = [

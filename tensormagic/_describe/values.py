@@ -121,3 +121,11 @@ def why_not_printed(tensor: torch.Tensor) -> str:
     if tensor.numel() > threshold and math.prod(min(size, 2 * edge) for size in tensor.shape) > _MOST_PRINTED:
         return f"even abbreviated, {tensor.dim()} dimensions are too many to print"
     return ""
+
+
+def scalar_of(tensor: torch.Tensor | None) -> float | None:
+    """The value of a real tensor with one element, if it can be read. Call inside `unobserved()`."""
+    if tensor is None or tensor.is_nested or tensor.numel() != 1 or tensor.is_complex():
+        return None
+    values = values_of(tensor)
+    return float(values.pieces[0]) if values.pieces and values.in_shape else None

@@ -16,16 +16,18 @@ from .._live.modules import module_paths
 from .._live.scope import user_variables
 from .._live.walk import Found, best_names, collector_paused, is_module, is_tensor, tensors_in
 from .._settings import Settings, unknown
-from .draw import to_dot
+from .dot import to_dot
 from .fold import Folder, Group
 from .infer import infer_modules
-from .layout import LayoutFailed, to_svg
-from .nodes import Graph, walk
+from .layout import LayoutFailed, svg_width, to_svg
+from .nodes import Graph
 from .report import GraphReport
 from .view import build_view
+from .walk import walk
 
 DIRECTIONS = ("TB", "LR", "BT", "RL")
 _MOST_DRAWN = 2_000
+_WIDEST = 1_200  # In points. A wider picture must shrink too far to fit a cell.
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def graph_report(
         if not any(map(grad_fn_of, roots.values())):
             return GraphReport(notes=(_why_no_graph(roots, names),))
         modules = module_paths(variables, settings.max_search_objects)
-        graph = walk(roots, names, recorder)
+        graph = walk(roots, names, modules, recorder)
         owners, unreached = _parameters(graph, modules, names)
     notes = [
         internals.missing_for("saved tensors"),
@@ -75,6 +77,7 @@ def graph_report(
     if unreached and any(node.op == "checkpoint" for node in graph.nodes):
         notes.append("not checked: which parameters backward reaches inside reentrant checkpoints")
         unreached = ()
+    notes += _caveats(graph)
     if recorder is None:
         infer_modules(graph, owners, modules)
     title = ", ".join(graph.nodes[root].name or "" for root in graph.roots[:3]).strip(", ")
@@ -87,10 +90,19 @@ def graph_report(
         saved_bytes=None if notes[0] else graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
         saved_leaf_bytes=graph.saved_leaf_bytes,
         unreached=unreached,
+        partly_freed=graph.holds_saved and any(node.mark == "freed" for node in graph.nodes),
         notes=tuple(filter(None, notes)),
         title=title,
     )
     return _drawn(report, graph, types, settings, options, recorded=recorder is not None)
+
+
+def _caveats(graph: Graph) -> Iterator[str]:
+    if any(node.grad_fn == "CopySlices" for node in graph.nodes):
+        yield "not checked: what a write into a view saved, which torch does not show"
+    is_unused = graph.holds_saved and not any(node.mark == "freed" for node in graph.nodes)
+    if is_unused and any(node.grad_norm is not None for node in graph.nodes):
+        yield "the gradients are from an earlier backward, or from one that retained this graph"
 
 
 def _drawn(
@@ -101,38 +113,42 @@ def _drawn(
     options: GraphOptions,
     recorded: bool,
 ) -> GraphReport:
-    folder = Folder(graph, types)
-    failure = ""
-    for groups, most in _attempts(graph, folder, settings.max_graph_nodes, options):
+    """Try what was asked for, and then the default fold. If no layout succeeds, the last view stays as text."""
+    folder, budget = Folder(graph, types), settings.max_graph_nodes
+    is_default = not options.full and options.depth is None and not options.expand
+    drawn, failure = report, ""
+    for groups, most in _attempts(graph, folder, budget, options):
         if (asked := len(groups) if most else len(graph.nodes)) > _MOST_DRAWN:
             failure = f"{asked:,} nodes are more than can be drawn ({_MOST_DRAWN:,})"
             continue
         boxes, arrows = build_view(graph, folder, groups, most)
-        folded = len(boxes) < len(graph.nodes)
-        dot = to_dot(boxes, arrows, options.direction.upper(), types if folded or recorded else None)
-        notes = [f"folded harder than asked, because {failure}"] * bool(failure)
-        if folded:
-            inferred = "" if recorded else "; folds are inferred from parameter names and structure"
-            notes.append(
-                f"{len(graph.nodes):,} nodes folded to {len(boxes)}{inferred}. Try --expand PATH, --depth N or --full"
-            )
+        is_folded = len(boxes) < len(graph.nodes)
+        dot = to_dot(boxes, arrows, options.direction.upper(), types if is_folded or recorded else None)
+        notes = [_fold_note(len(graph.nodes), len(boxes), recorded)] if is_folded else []
         drawn = replace(report, boxes=tuple(boxes), arrows=tuple(arrows), dot=dot, notes=(*report.notes, *notes))
         try:
-            return replace(drawn, svg=to_svg(dot, settings.layout_seconds))
+            drawn = replace(drawn, svg=to_svg(dot, settings.layout_seconds))
         except LayoutFailed as error:
             failure = str(error)
-    return replace(drawn, notes=(*report.notes, *notes[-1:] * folded, f"there is no picture, because {failure}"))
+            continue
+        if failure:
+            return replace(drawn, notes=(*drawn.notes, f"folded harder than asked, because {failure}"))
+        if not is_default or svg_width(drawn.svg) <= _WIDEST:
+            break
+    return drawn if drawn.svg else replace(drawn, notes=(*drawn.notes, f"there is no picture, because {failure}"))
+
+
+def _fold_note(nodes: int, boxes: int, recorded: bool) -> str:
+    inferred = "" if recorded else "; folds are inferred from parameter names and structure"
+    return f"{nodes:,} nodes folded to {boxes}{inferred}. Try --expand PATH, --depth N or --full"
 
 
 def _attempts(
     graph: Graph, folder: Folder, most: int, options: GraphOptions
 ) -> Iterator[tuple[list[Group], int | None]]:
-    """What was asked for, and then the default fold if that differs."""
-    is_small = len(graph.nodes) <= most
-    if options.full or (is_small and options.depth is None):
+    """Groups, each with the most boxes that its view may have."""
+    if options.full or (len(graph.nodes) <= most and options.depth is None):
         yield folder.every_op(), None
-        if is_small:
-            return
     elif options.depth is not None or options.expand:
         yield folder.fold(most, options.depth, options.expand), _MOST_DRAWN
     yield folder.fold(most, None, ()), most

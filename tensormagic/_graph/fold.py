@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from .._render import words
 from .nodes import Graph
+from .repeats import Repeats
 
 _MOST_RANKS = 15  # About 1,100 pt of stacked nodes.
-_PERIODS_TRIED = 24
-_LONGEST_PERIOD = 2_000
 
 
 @dataclass(slots=True)
@@ -32,6 +31,11 @@ class Group:
     times: int = 1
     sealed: bool = False  # The later steps of a loop whose first step is shown.
 
+    @property
+    def home(self) -> str:
+        """The module that it lies in."""
+        return self.path.rpartition(".")[0] if self.kind == "module" else self.path
+
 
 class Folder:
     def __init__(self, graph: Graph, types: Mapping[str, str]) -> None:
@@ -45,11 +49,8 @@ class Folder:
         room = max(1, min(_MOST_RANKS, most // 2))
         view = self._inside(Group("module", 0, len(self._ops), ""))
         if len(view) <= 2:  # One box would say nothing about a loop over modules.
-            view = [
-                part
-                for group in view
-                for part in (_first_step_apart(group) if _is_loop_over_modules(group) else [group])
-            ]
+            opened_loops = (_first_step_apart(group) if _is_loop_over_modules(group) else [group] for group in view)
+            view = [part for parts in opened_loops for part in parts]
         if depth is None:
             view = self._open_while_room(self._squeeze(view, room), room)
         while (opened := [part for group in view for part in self._as_asked(group, depth, expand)]) != view:
@@ -64,14 +65,10 @@ class Folder:
                 group = waiting.popleft()
                 if group.kind != kind or (kind == "module" and len(view) > 1 and self._is_layer(group)):
                     continue
-                inside = (
-                    self._inside(group)
-                    if len(view) == 1 or kind == "module" or group.end - group.start <= room
-                    else None
-                )
-                if inside and len(view) == 1:
-                    inside = self._squeeze(inside, room)
-                if inside and len(view) - 1 + len(inside) <= room and inside != [group]:
+                if kind == "ops" and len(view) > 1 and group.end - group.start > room:
+                    continue
+                inside = self._inside(group) if len(view) > 1 else self._squeeze(self._inside(group), room)
+                if len(view) - 1 + len(inside) <= room and inside != [group]:
                     at = view.index(group)
                     view[at : at + 1] = inside
                     waiting += inside
@@ -125,12 +122,7 @@ class Folder:
         if len(parts) <= room:
             return parts
         step = math.ceil(len(parts) / room)
-        return [
-            _joined(
-                parts[i : i + step], parts[i].path if parts[i].kind != "module" else parts[i].path.rpartition(".")[0]
-            )
-            for i in range(0, len(parts), step)
-        ]
+        return [_joined(parts[i : i + step], parts[i].home) for i in range(0, len(parts), step)]
 
     def _token(self, part: Group) -> str:
         if part.kind == "op":
@@ -138,39 +130,19 @@ class Folder:
         return f"{re.sub(r'[0-9]+$', '', part.path)} {self._types.get(part.path)}"
 
     def _with_repeats(self, parts: Sequence[Group]) -> list[Group]:
-        """Replace each stretch that repeats itself. A few periods are tried at each place, so this is linear."""
-        tokens = list(map(self._token, parts))
-        following: list[int | None] = [None] * len(tokens)
-        latest: dict[str, int] = {}
-        for i in reversed(range(len(tokens))):
-            following[i], latest[tokens[i]] = latest.get(tokens[i]), i
+        """Replace each stretch that repeats itself."""
+        repeats = Repeats(list(map(self._token, parts)))
         result, i = [], 0
         while i < len(parts):
-            best, again = (1, 1), following[i]
-            for _ in range(_PERIODS_TRIED):
-                if (
-                    again is None
-                    or (period := again - i) > _LONGEST_PERIOD
-                    or best[0] * best[1] > (len(parts) - i) * 0.9
-                ):
-                    break
-                times = 1
-                if tokens[again + 1 : again + 3] == tokens[i + 1 : i + 3] or period < 3:
-                    unit = tokens[i:again]
-                    while tokens[i + times * period : i + (times + 1) * period] == unit:
-                        times += 1
-                if times > 1 and period * times > best[0] * best[1] + best[0]:
-                    best = period, times
-                again = following[again]
-            period, times = best
+            period, times = repeats.starting_at(i)
             stretch = parts[i : i + period * times]
-            blocks = period == 1 and stretch[0].kind == "module"
-            if times >= 2 and (blocks or (times >= 3 and stretch[-1].end - stretch[0].start >= 8)):
-                inside = stretch[0].path.rpartition(".")[0] if stretch[0].kind == "module" else stretch[0].path
-                result.append(Group("repeat", stretch[0].start, stretch[-1].end, inside, stretch, times))
+            first, last = stretch[0], stretch[-1]
+            are_blocks = period == 1 and first.kind == "module"
+            if times >= 2 and (are_blocks or (times >= 3 and last.end - first.start >= 8)):
+                result.append(Group("repeat", first.start, last.end, first.home, stretch, times))
                 i += len(stretch)
             else:
-                result.append(parts[i])
+                result.append(first)
                 i += 1
         return result
 
@@ -181,15 +153,14 @@ class Folder:
         if group.kind == "repeat":
             unit = group.parts[: len(group.parts) // group.times]
             paths = [part.path for part in group.parts if part.kind == "module"]
-            kinds = ", ".join(
-                dict.fromkeys(self._types.get(p.path, "") if p.kind == "module" else self._token(p) for p in unit)
-            )
+            counts = Counter(self._types.get(p.path, "") if p.kind == "module" else self._token(p) for p in unit)
+            kinds = ", ".join(kind if amount == 1 else f"{amount} {kind}" for kind, amount in counts.items())
             distinct = list(dict.fromkeys(paths))
             if len(distinct) > 1 and not _is_loop_over_modules(group):
                 last, calls = re.split(r"\D", distinct[-1])[-1], len(paths) // len(distinct)
-                again = f", called {calls} times" * (calls > 1)
+                again = f", called {calls} times" if calls > 1 else ""
                 return f"{short_path(paths[0])}-{last}", f"{words.clip(kinds, 44)} x{group.times // calls}{again}"
-            steps = f"x{group.times:,} {'more ' * group.sealed}steps"
+            steps = f"x{group.times:,} more steps" if group.sealed else f"x{group.times:,} steps"
             return words.clip(", ".join(map(short_path, distinct)) or kinds, 44), steps
         ops = self._ops[group.start : group.end]
         held = dict.fromkeys(short_path(op.module) for op in ops if op.module != group.path)

@@ -26,7 +26,7 @@ def _common(a: str, b: str) -> str:
 def infer_modules(graph: Graph, owners: Mapping[int, Sequence[str]], modules: Mapping[str, torch.nn.Module]) -> None:
     """`owners` gives the modules that hold each leaf; a tied weight has several."""
     ops = graph.nodes[: graph.op_count]
-    closing: dict[str, list[str]] = {}  # The ops that end each block of a list.
+    closing: dict[str, list[str]] = {}  # The ops that end each block of a list, or each step of a cell.
     for start, end in pairwise([*_anchor(graph, owners, modules), len(ops)]):
         before, after = ops[start].module, ops[end].module if end < len(ops) else ""
         gap, shared = ops[start + 1 : end], _common(before, after)
@@ -36,7 +36,11 @@ def infer_modules(graph: Graph, owners: Mapping[int, Sequence[str]], modules: Ma
         siblings = block.rpartition(".")[0]
         if block and siblings == shared:  # Between two blocks of a list, which itself runs no ops.
             closing[siblings] = [op.op for op in gap]
-        taken = len(_shared_start(closing.get(siblings, []), [op.op for op in gap]))
+        if before == after:  # Between two steps of a cell, whose last step will end with the same ops.
+            closing[before] = max(closing.get(before, []), [op.op for op in gap], key=len)
+        elif not block and before in closing:
+            block = siblings = before
+        taken = len(_shared_start(closing.get(siblings, []), [op.op for op in gap])) if block else 0
         for i, op in enumerate(gap):
             op.module = block if i < taken else shared
         if gap and gap[0].op in _VIEWS and gap[0].inputs == (start,) and ops[start].op in _PRODUCTS:
@@ -63,9 +67,9 @@ def _anchor(graph: Graph, owners: Mapping[int, Sequence[str]], modules: Mapping[
     candidates = dict(owners)
     uses: list[tuple[int, Sequence[str]]] = []
     for op in graph.nodes[: graph.op_count]:
-        if used := next((candidates[i] for i in op.inputs if i in candidates), None):
+        if used := next((candidates[i] for i in op.inputs if i in candidates), graph.frozen_uses.get(op.id)):
             uses.append((op.id, used))
-            if op.op in _WEIGHT_PREPARATION:
+            if op.op in _WEIGHT_PREPARATION and op.id not in graph.frozen_uses:
                 candidates[op.id] = used
     following = ""
     for index, paths in reversed(uses):

@@ -39,3 +39,9 @@ def lay_out(dot: str, file_format: str, seconds: float) -> bytes:
 def to_svg(dot: str, seconds: float) -> str:
     svg = lay_out(dot, "svg", seconds).decode()
     return re.sub(r"<!--.*?-->\s*|<title>.*?</title>\s*", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+
+
+def svg_width(svg: str) -> int:
+    """In points."""
+    match = re.search(r'width="(\d+)pt"', svg)
+    return int(match[1]) if match else 0

@@ -12,13 +12,14 @@ from .._faults import BadInput
 from .._render import words
 from .._render.document import Block, Line, Picture, Span, Verbatim, dim, line, strong
 from .._render.report import DISPLAY_ONLY, Report, public_fields
-from .draw import to_tree
-from .layout import LayoutFailed, lay_out
-from .nodes import Node
+from .layout import LayoutFailed, lay_out, svg_width
+from .nodes import MILD_MARKS, Node
+from .tree import to_tree
 from .view import Arrow, Box
 
 _FORMATS = (".svg", ".png", ".pdf", ".dot")
 _SAVE_SECONDS = 60
+_SMALLEST_SCALE = 0.65  # Pixels to a point. Below it the text cannot be read, so the picture scrolls instead.
 
 
 def check_save_path(path: str | os.PathLike[str]) -> Path:
@@ -44,6 +45,7 @@ class GraphReport(Report):
     saved_bytes: int | None = 0
     saved_leaf_bytes: int = 0
     unreached: tuple[str, ...] = ()
+    partly_freed: bool = False  # Another backward has been through part of it.
     notes: tuple[str, ...] = ()
     dot: str = "digraph {}\n"
     svg: str = ""
@@ -69,7 +71,8 @@ class GraphReport(Report):
             return list(map(line, self.notes))
         ops, leaves = (sum(node.kind == kind for node in self.nodes) for kind in ("op", "leaf"))
         saved = "" if self.saved_bytes is None else f"{words.size(self.saved_bytes)} saved for backward"
-        saved += f" ({words.size(self.saved_leaf_bytes)} of it in leaves)" * bool(self.saved_leaf_bytes)
+        if self.saved_leaf_bytes:
+            saved += f" ({words.size(self.saved_leaf_bytes)} of it in weights and other leaves)"
         freed = any(node.mark == "freed" for node in self.nodes)
         state = "saved tensors were freed by backward" if freed and not self.saved_bytes else saved
         tree = to_tree(self.boxes, self.arrows)
@@ -81,7 +84,9 @@ class GraphReport(Report):
                 dim(state),
             ),
             *self._troubles(),
-            Picture(self.svg, "", tree) if self.svg else Verbatim(tree),
+            Picture(self.svg, "", tree, least_width=svg_width(self.svg) * _SMALLEST_SCALE)
+            if self.svg
+            else Verbatim(tree),
             *(line(dim(note)) for note in self.notes),
         ]
 
@@ -89,9 +94,12 @@ class GraphReport(Report):
         lines = []
         if stale := [node.overwritten for node in self.nodes if node.mark == "overwritten"]:
             lines.append(line(Span("error", "error"), f"backward will fail: {words.listing(stale)} was overwritten"))
+        if self.partly_freed:
+            freed = words.listing(dict.fromkeys(node.op for node in self.nodes if node.mark == "freed"))
+            lines.append(line(Span("error", "error"), f"backward will fail: an earlier one freed what {freed} saved"))
         for mark in ("NaN gradient", "inf gradient", "no gradient", "zero gradient"):
             if names := [node.name or "an unnamed leaf" for node in self.nodes if node.mark == mark]:
-                lines.append(line(Span(mark, "warning" if mark[0] in "nz" else "error"), words.listing(names)))
+                lines.append(line(Span(mark, "warning" if mark in MILD_MARKS else "error"), words.listing(names)))
         if self.unreached:
             lines.append(line(Span("not reached", "warning"), words.listing(self.unreached, 6)))
         return lines

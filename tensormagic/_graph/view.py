@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .._render import words
 from .fold import Folder, Group
-from .nodes import MARKS, Graph, Node
+from .nodes import MARKS, OVERWRITTEN, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Box:
     kind: str
     name: str  # The user's name for its result.
     title: str
-    subtitle: str
     details: tuple[str, ...]
     mark: str
     mark_text: str
     module: str  # The module box that it is drawn in.
     members: tuple[int, ...]
     is_root: bool
+    subtitle: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,77 +77,92 @@ def _common_home(users: dict[int, None], groups: Sequence[Group], owner: str) ->
     return owner if all(groups[box].path == owner and groups[box].kind != "module" for box in users) else ""
 
 
+def _with_value(name: str, node: Node) -> str:
+    return f"{name} = {words.number(node.value, 4)}" if name and node.value is not None else name
+
+
 def _single(box: int, node: Node, module: str, is_root: bool) -> Box:
-    name = words.clip(node.name or "", 48) + (
-        f" = {words.number(node.value, 4)}" if node.name and node.value is not None else ""
-    )
-    details = []
-    if node.kind != "op" or is_root:
-        details.append(node.dtype + _shape(node, 0) + f" on {node.device}" * (node.device not in ("", "cpu")))
-    if node.kind != "op" and node.value is not None and not node.name:
-        details[0] += f" = {words.number(node.value, 4)}"
-    if node.grad is not None:
-        details.append(f"grad {words.number(node.grad, 4)}")
-    elif node.grad_norm and math.isfinite(node.grad_norm):
-        details.append(f"grad norm {words.number(node.grad_norm)}")
-    if node.line:
-        details.append(f"line {node.line}: {words.clip(node.source, 36)}")
-    if node.saved:
-        size = f" ({words.size(node.saved_bytes)})" if node.saved_bytes >= 100 else ""
-        details.append(
-            "saved tensors freed"
-            if node.mark == "freed"
-            else f"saves {words.clip(', '.join(dict.fromkeys(node.saved)), 40)}{size}"
-        )
-    title = node.op if node.kind == "op" else "" if node.name else node.kind
-    title += f" {words.number(node.constant, 4)}" * (node.constant is not None)
+    title = node.op if node.kind == "op" or not node.name else ""
+    if node.constant is not None:
+        title += f" {words.number(node.constant, 4)}"
     return Box(
-        box, node.kind, name, title, "", tuple(details), node.mark, _mark_text(node, False), module, (node.id,), is_root
+        id=box,
+        kind=node.kind,
+        name=_with_value(words.clip(node.name or "", 48), node),
+        title=title,
+        details=tuple(_details(node, is_root)),
+        mark=node.mark,
+        mark_text=_mark_text(node, folded=False),
+        module=module,
+        members=(node.id,),
+        is_root=is_root,
     )
+
+
+def _details(node: Node, is_root: bool) -> Iterator[str]:
+    if node.kind != "op" or is_root:
+        signature = words.join(" on ", node.signature, "" if node.device == "cpu" else node.device)
+        yield signature if node.name or node.kind == "op" else _with_value(signature, node)
+    if node.grad is not None:
+        yield f"grad {words.number(node.grad, 4)}"
+    elif node.grad_norm and math.isfinite(node.grad_norm):
+        yield f"grad norm {words.number(node.grad_norm)}"
+    if node.line:
+        yield f"line {node.line}: {words.clip(node.source, 36)}"
+    if node.saved and node.mark == "freed":
+        yield "saved tensors freed"
+    elif node.saved:
+        names = dict.fromkeys(name.removesuffix(OVERWRITTEN) for name in node.saved)
+        size = f" ({words.size(node.saved_bytes)})" if node.saved_bytes >= 100 else ""
+        yield f"saves {words.clip(', '.join(names), 40)}{size}"
 
 
 def _folded(box: int, held: Sequence[Node], group: Group, folder: Folder, roots: set[int]) -> Box:
-    ops, leaves = held[: group.end - group.start], [node for node in held if node.kind == "leaf"]
+    ops = held[: group.end - group.start]
+    leaves = [node for node in held[len(ops) :] if node.kind == "leaf"]
     title, subtitle = folder.title(group)
-    uses = Counter(source for op in ops for source in op.inputs)
-    if group.kind == "module" and leaves and (calls := min(uses[leaf.id] for leaf in leaves)) > 1:
-        subtitle += f" x{calls:,} steps"
-    facts = [words.count(len(ops), "op")]
+    if group.kind == "module" and leaves:
+        uses = Counter(source for op in ops for source in op.inputs)
+        if (calls := min(uses[leaf.id] for leaf in leaves)) > 1:
+            subtitle += f" x{calls:,} steps"
+    worst = max([held[0], *(node for node in held if node.mark)], key=lambda node: MARKS.index(node.mark))
+    result = next((op for op in reversed(ops) if op.id in roots), ops[-1])
+    others = [op.name for op in ops if op.name and op is not result and op.name.isidentifier()]
+    name = words.clip(words.join(", ", *others[-2:], result.name), 40)
+    facts = words.join(", ", *_totals(ops, leaves, group.kind == "op"), "freed" if worst.mark == "freed" else "")
+    return Box(
+        id=box,
+        kind="fold",
+        name=_with_value(name, result) if result.name else name,
+        title=title,
+        subtitle=subtitle,
+        details=(facts,),
+        mark=worst.mark,
+        mark_text=_mark_text(worst, folded=True),
+        module=group.home,
+        members=tuple([node.id for node in held]),
+        is_root=result.id in roots,
+    )
+
+
+def _totals(ops: Sequence[Node], leaves: Sequence[Node], count_leaves: bool) -> Iterator[str]:
+    yield words.count(len(ops), "op")
+    if leaves and count_leaves:
+        yield words.count(len(leaves), "leaf", "leaves")
     if leaves:
-        facts += [words.count(len(leaves), "leaf", "leaves")] * (group.kind == "op")
-        facts.append(f"{_short_count(sum(math.prod(leaf.shapes[0] or ()) for leaf in leaves))} params")
+        yield f"{_short_count(sum(math.prod(leaf.shapes[0] or ()) for leaf in leaves))} params"
     if saved := sum(op.saved_bytes for op in ops):
-        facts.append(f"saves {words.size(saved)}")
-    worst = max(held, key=lambda node: MARKS.index(node.mark))
+        yield f"saves {words.size(saved)}"
     norms = [leaf.grad_norm for leaf in leaves if leaf.grad_norm is not None]
     if norms and math.isfinite(norm := math.hypot(*norms)):
-        facts.append(f"grad norm {words.number(norm)}")
-    lines = {op.line for op in ops if op.line}
-    facts += [f"line {words.clip(words.ranges(lines), 16)}"] * bool(lines) + ["freed"] * (worst.mark == "freed")
-    result = next((op for op in reversed(ops) if op.id in roots), ops[-1])
-    names = [op.name for op in ops if op.name and op is not result and op.name.isidentifier()][-2:]
-    name = words.clip(", ".join([*names, *filter(None, [result.name])]), 40)
-    name += f" = {words.number(result.value, 4)}" if result.value is not None and result.name else ""
-    inside = group.path.rpartition(".")[0] if group.kind == "module" else group.path
-    ids = tuple(node.id for node in held)
-    return Box(
-        box,
-        "fold",
-        name,
-        title,
-        subtitle,
-        (", ".join(facts),),
-        worst.mark,
-        _mark_text(worst, True),
-        inside,
-        ids,
-        result.id in roots,
-    )
+        yield f"grad norm {words.number(norm)}"
+    if lines := {op.line for op in ops if op.line}:
+        yield f"line {words.clip(words.ranges(lines), 16)}"
 
 
 def _mark_text(node: Node, folded: bool) -> str:
     if node.mark == "overwritten":
-        return f"{node.overwritten} was overwritten"
+        return f"overwritten: {node.overwritten}" if folded else "overwritten since"
     if node.mark in ("", "freed"):
         return ""
     return node.mark + (f": {words.clip(node.name or 'a leaf', 48)}" if folded else "")
@@ -160,27 +175,32 @@ def _short_count(amount: int) -> str:
     return str(amount)
 
 
-def _shape(node: Node, slot: int) -> str:
-    shape = node.shapes[slot] if slot < len(node.shapes) else None
-    return "" if shape is None else words.shape(shape)
-
-
 def _arrows(nodes: Sequence[Node], box_of: Sequence[int]) -> list[Arrow]:
-    crossings: dict[tuple[int, int], dict[tuple[int, int], None]] = {}
+    """One arrow for each pair of boxes, labelled after the last tensor that crosses it."""
+    crossings: dict[tuple[int, int], dict[tuple[int, int], int]] = {}
     for node in nodes:
-        for operand, slot in zip(node.inputs, node.input_slots, strict=True):
+        for position, operand in enumerate(node.inputs):
             if box_of[operand] != box_of[node.id]:
-                crossings.setdefault((box_of[operand], box_of[node.id]), {})[operand, slot] = None
-    arrows = []
-    for (source_box, target_box), edges in crossings.items():
-        last, slot = next(reversed(edges))
-        source = nodes[last]
-        label = _shape(source, slot) if source.kind == "op" and source.shapes[slot : slot + 1] != ((),) else ""
-        operands = [nodes[i] for i in source.inputs if nodes[i].kind != "input"]
-        for now, before in ((source.dtype, [o.dtype for o in operands]), (source.device, [o.device for o in operands])):
-            if any(earlier != now for earlier in before):
-                label += f" {now}"
-        arrows.append(
-            Arrow(source_box, target_box, (label + f" and {len(edges) - 1:,} more" * (len(edges) > 1)).strip())
-        )
-    return arrows
+                edges = crossings.setdefault((box_of[operand], box_of[node.id]), {})
+                edges[operand, node.input_slots[position]] = node.inputs.count(operand) if len(node.inputs) == 2 else 1
+    return [Arrow(source, target, _label(nodes, edges)) for (source, target), edges in crossings.items()]
+
+
+def _label(nodes: Sequence[Node], edges: dict[tuple[int, int], int]) -> str:
+    """`edges` gives how often one op takes each (node, output), as in `x * x`."""
+    (last, output), times = next(reversed(edges.items()))
+    source, parts = nodes[last], []
+    if source.output_names and source.output_names[output] != source.name:
+        parts.append(words.clip(source.output_names[output] or "", 24))
+    if source.kind == "op" and source.shape_of(output) != "[]":
+        parts.append(source.shape_of(output))
+    operands = [nodes[i] for i in source.inputs if nodes[i].kind != "input"]
+    if any(operand.dtype != source.dtype for operand in operands):
+        parts.append(source.dtype)
+    if any(operand.device != source.device for operand in operands):
+        parts.append(source.device)
+    if len(edges) > 1:
+        parts.append(f"and {len(edges) - 1:,} more")
+    elif times > 1:
+        parts.append(f"x{times}")
+    return words.join(" ", *parts)

@@ -77,8 +77,8 @@ class AliasIndex:
 
 
 def _certainly_alone(tensor: Any) -> bool:
-    """No other tensor uses the storage, and NumPy has never seen it (which would have fixed its size)."""
+    """Nothing else holds the tensor or its storage, and NumPy has never seen it (which would have fixed its size)."""
     if not is_tensor(tensor) or buffer_of(tensor) is None:
         return False
     storage = tensor.untyped_storage()
-    return bool(storage.resizable()) and internals.storage_users(storage) == 1
+    return bool(storage.resizable()) and internals.storage_users(storage) == internals.tensor_users(tensor) == 1

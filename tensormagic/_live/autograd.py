@@ -11,11 +11,13 @@ import torch
 
 from .. import _torch_internals as internals
 from .deep_graphs import STRETCH, Edges, make_safe_to_free
+from .walk import is_tensor
 
 _PLAIN_NAMES = {
     "CopySlices": "write into a view",
     "CopyBackwards": "copy_",
     "ToCopy": "to",
+    "Rsub": "subtract from",
     "T": "transpose",
     "UnsafeView": "view",
     "ReshapeAlias": "reshape",
@@ -25,8 +27,10 @@ _PLAIN_NAMES = {
 
 
 class Saved(NamedTuple):
+    """`state` is kept, freed, overwritten, packed (by a hook), or attached (as an attribute of a Function's ctx)."""
+
     slot: str
-    state: str  # "kept", "freed", "overwritten", or "packed" by a hook such as checkpointing's
+    state: str
     tensor: torch.Tensor | None
 
 
@@ -74,7 +78,10 @@ def saved_by(node: Any) -> list[Saved]:
     slots = internals.saved_slot_names(kind)
     if not slots or not _can_peek():
         return []
-    return [Saved(slot, *entry) for slot in slots for entry in internals.peek_saved(node, slot)]
+    saved = [Saved(slot, *entry) for slot in slots for entry in internals.peek_saved(node, slot)]
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        saved += [Saved(f"ctx.{name}", "attached", value) for name, value in vars(node).items() if is_tensor(value)]
+    return saved
 
 
 @lru_cache(maxsize=1)

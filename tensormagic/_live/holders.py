@@ -16,8 +16,8 @@ import torch
 from .. import _torch_internals as internals
 from .autograd import grad_fn_of, grad_of, leaf_of, nodes_behind, op_name, saved_by
 from .scope import RESULT_NAME, frame_locals, user_variables
-from .storage import Buffer, buffer_of, parts_of
-from .walk import Found, Walk, is_array, is_module, is_tensor
+from .storage import Buffer, buffer_of, parts_of, tensor_behind
+from .walk import Found, Walk, attributes, is_array, is_module, is_tensor
 
 HISTORY, TRACEBACK = "output history", "last traceback"
 
@@ -51,8 +51,9 @@ class Census:
         self._budget = budget
         self.complete = True
         with internals.unobserved():
-            self._visit(user_variables(namespace), None)
-            self._visit(_past_results(namespace), HISTORY)
+            results, assigned = _past_results(namespace)
+            self._visit(user_variables(namespace) | assigned, None)
+            self._visit(results, HISTORY)
             self._visit(dict(_traceback_variables()), TRACEBACK)
             for value in gc.get_objects():
                 if is_tensor(value):
@@ -73,10 +74,25 @@ class Census:
             self._add(found.value, Holder(_name(found, by_id), kind or _kind_of(found)))
             if (grad := grad_of(found.value)) is not None:
                 self._add(grad, Holder(f"{found.name}.grad", kind or "gradient"))
+        for found in everything:
+            if is_array(found.value) and (tensor := tensor_behind(found.value)) is not None:
+                self._add(tensor, Holder(found.name, kind or "variable"))
+        for name, optimizer in variables.items():
+            if issubclass(type(optimizer), torch.optim.Optimizer):
+                self._visit_orphans(optimizer, name, kind or "optimizer")
         # Newest first, so that a graph is credited to the loss and not to each step on the way.
         graphs = [(node, found) for found in tensors if (node := grad_fn_of(found.value)) is not None]
         for node, found in sorted(graphs, key=lambda pair: -internals.node_number(pair[0])):
             self._visit_graph(node, found.name, kind or "graph")
+
+    def _visit_orphans(self, optimizer: torch.optim.Optimizer, name: str, kind: str) -> None:
+        """An optimizer keeps its parameters alive after their model has been deleted."""
+        for group in attributes(optimizer).get("param_groups", ()):
+            for parameter in group["params"]:
+                if id(parameter) not in self._counted:
+                    self._add(parameter, Holder(f"{name} (a parameter)", kind))
+                    if (grad := grad_of(parameter)) is not None:
+                        self._add(grad, Holder(f"{name} (a parameter's gradient)", kind))
 
     def _visit_graph(self, root: Any, name: str, kind: str) -> None:
         for node in nodes_behind([root], self._nodes):
@@ -100,7 +116,7 @@ class Census:
             held = self._storages.setdefault(buffer.identity, HeldStorage(buffer, weakref.ref(storage), owns_memory))
             nbytes = min(part.numel() * part.element_size(), buffer.nbytes)
             held.used_bytes = min(buffer.nbytes, held.used_bytes + nbytes * is_new)
-            if nbytes >= held.largest_bytes:
+            if nbytes > held.largest_bytes or not held.tensor:
                 held.largest_bytes = nbytes
                 held.tensor = f"{str(part.dtype).removeprefix('torch.')}{list(part.shape)}"
             holder = holder or Holder("a closure, a library or a running function", "unnamed")
@@ -129,12 +145,14 @@ def _kind_of(found: Found) -> str:
     return "module" if any(map(is_module, owners)) else "variable"
 
 
-def _past_results(namespace: Mapping[str, Any]) -> dict[str, Any]:
+def _past_results(namespace: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the prompt keeps, and any of its names that the user has taken over, as `out, _ = rnn(x)` does."""
     outputs = namespace.get("_oh")
     results = {f"Out[{key}]": value for key, value in outputs.items()} if type(outputs) is dict else {}
-    known = set(map(id, results.values()))
-    others = ((name, value) for name, value in namespace.items() if type(name) is str and RESULT_NAME.fullmatch(name))
-    return results | {name: value for name, value in others if id(value) not in known and value is not outputs}
+    known = {id(outputs), *map(id, results.values())}
+    others = {n: v for n, v in namespace.items() if type(n) is str and RESULT_NAME.fullmatch(n) and id(v) not in known}
+    assigned = {"_": others.pop("_")} if "_" in others else {}
+    return results | others, assigned
 
 
 def _traceback_variables() -> Iterator[tuple[str, Any]]:

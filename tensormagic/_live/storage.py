@@ -78,15 +78,27 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part for part in internals.inner_tensors(tensor) if is_plain(part)]
 
 
-def _array_buffer(array: Any) -> Buffer | None:
+def _owner(array: Any) -> Any:
     owner = numpy.asarray(array)
     while isinstance(owner.base, numpy.ndarray):
         owner = numpy.asarray(owner.base)
+    return owner
+
+
+def tensor_behind(value: Any) -> torch.Tensor | None:
+    """The tensor that a value is, or that an array from `.numpy()` keeps alive."""
+    held = _owner(value).base if issubclass(type(value), numpy.ndarray) else value
+    return held if issubclass(type(held), torch.Tensor) else None
+
+
+def _array_buffer(array: Any) -> Buffer | None:
+    owner = _owner(array)
+    first = owner.__array_interface__["data"][0]
     if issubclass(type(owner.base), torch.Tensor):
-        return buffer_of(owner.base)
+        buffer = buffer_of(owner.base)  # `share_memory_` moves a storage, and leaves the array behind.
+        return buffer if buffer and buffer.address <= first <= buffer.address + buffer.nbytes else None
     if not owner.size:
         return None
-    first = owner.__array_interface__["data"][0]
     reaches = [(size - 1) * stride for size, stride in zip(owner.shape, owner.strides, strict=True)]
     start = first + sum(reach for reach in reaches if reach < 0)
     return Buffer(_CPU, -start, start, sum(map(abs, reaches)) + owner.itemsize)

@@ -235,9 +235,13 @@ def _class_children(kind: type) -> Children:
 def _module_children(module: torch.nn.Module) -> Children:
     kind = type(module)
     numbered = issubclass(kind, (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList))
+    keyed = issubclass(kind, (torch.nn.ModuleDict, torch.nn.ParameterDict))
     for members in internals.module_members(module):
         for position, (name, child) in enumerate(members.items()):
-            yield (("key", position) if numbered and name.isdigit() else ("attribute", name)), child
+            if numbered and name.isdigit():
+                yield ("key", position), child
+            else:
+                yield ("key" if keyed and not name.isidentifier() else "attribute", name), child
     for name, child in object.__getattribute__(module, "__dict__").items():
         if name not in internals.MODULE_BOOKKEEPING:
             yield ("attribute", name), child

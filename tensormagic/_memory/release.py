@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._live.holders import Census
-from .._live.walk import Walk, is_tensor
+from .._live.storage import tensor_behind
+from .._live.walk import Walk
 from .._settings import Settings
 
 
@@ -16,6 +17,6 @@ def release(namespace: Mapping[str, Any], settings: Settings, drop: Callable[[Ca
     budget = 10 * settings.max_search_objects
     gc.collect()  # Garbage that was already there is not ours to take credit for.
     before = Census(namespace, budget).storages
-    drop(lambda value: any(is_tensor(found.value) for found in Walk({"": value}, budget)))
+    drop(lambda value: any(tensor_behind(found.value) is not None for found in Walk({"": value}, budget)))
     gc.collect()
     return sum(held.buffer.nbytes for held in before if held.owns_memory and held.alive() is None)

@@ -38,12 +38,15 @@ class CellTracer:
     def rewrite(self, lines: list[str]) -> list[str]:
         if not lines or not (match := _HEADER.match(lines[0])) or not "".join(lines[1:]).strip():
             return lines
+        if lines[1].split()[:1] == ["%%time"]:  # It goes outside, and a blank line keeps the numbering.
+            return [lines[1], lines[0], "\n", *lines[2:]]
         line = f"{START} {match[1] or ''}".strip()
         self._bodies.pop(line, None)
         self._bodies[line] = "".join(["\n", *lines[1:]])
         while len(self._bodies) > 8:
             self._bodies.popitem(last=False)
-        return [f"get_ipython().run_line_magic('tensor', {line!r})\n", *lines[1:]]
+        body = [self._shell.transform_cell("".join(lines[1:]))] if lines[1].startswith("%%") else lines[1:]
+        return [f"get_ipython().run_line_magic('tensor', {line!r})\n", *body]
 
     # Keeps it out of the check for complete input, so that a terminal reads on to a blank line as for any cell magic.
     rewrite.has_side_effects = True  # type: ignore[attr-defined]

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import struct
-import zlib
 from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 
+from .png import encode_png
 from .text import width as text_width
 from .words import number
 
@@ -17,7 +16,8 @@ TROUBLE = "#e5484d"
 _SPARKS = " ▁▂▃▄▅▆▇█"
 
 # Heatmap cells are palette indices: 0-62 run from the most negative through zero to the most positive.
-_ZERO, _NAN, _INF = 31, 63, 64
+_ZERO, _NAN, _INF, _NEGATIVE_INF = 31, 63, 64, 65
+_SPECIALS = {_NAN: "NaN", _INF: "+inf", _NEGATIVE_INF: "-inf"}
 
 
 def _blend(to: tuple[int, int, int], amount: float) -> bytes:
@@ -29,6 +29,7 @@ _PALETTE = [
     *(_blend((16, 84, 176), step / _ZERO) for step in range(_ZERO + 1)),
     bytes((240, 20, 60)),
     bytes((170, 40, 220)),
+    bytes((42, 157, 143)),
 ]
 _HEX = ["#" + colour.hex() for colour in _PALETTE]
 
@@ -47,14 +48,7 @@ def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
 def _raster(rows: Sequence[bytes], columns: int, box: tuple[float, ...], palette: bytes = b"") -> str:
     """A PNG of palette indices, or of RGB triples, scaled up without blur."""
 
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    png = b"\x89PNG\r\n\x1a\n" + chunk(
-        b"IHDR", struct.pack(">II5B", columns, len(rows), 8, 3 if palette else 2, 0, 0, 0)
-    )
-    png += chunk(b"PLTE", palette) if palette else b""
-    png += chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows))) + chunk(b"IEND", b"")
+    png = encode_png(rows, columns, palette)
     x, y, width, height = box
     return (
         f'<image x="{x:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}" preserveAspectRatio="none" '
@@ -82,14 +76,19 @@ def histogram(counts: Sequence[int], low: float, high: float) -> str:
     )
 
 
+def _special(value: float) -> int:
+    if math.isnan(value):
+        return _NAN
+    return _INF if value > 0 else _NEGATIVE_INF
+
+
 def heatmap(grid: Sequence[Sequence[float]], sizes: tuple[int, int], axes: tuple[str, str]) -> str:
     """Draw `grid`, which stands for a matrix of `sizes` along the named axes."""
     finite = [value for row in grid for value in row if math.isfinite(value)]
     low, high = (min(finite), max(finite)) if finite else (0.0, 0.0)
     reach = max(-low, high) or 1.0
     cells = [
-        bytes(round(_ZERO + v / reach * _ZERO) if math.isfinite(v) else _NAN if v != v else _INF for v in row)
-        for row in grid
+        bytes([round(_ZERO + v / reach * _ZERO) if math.isfinite(v) else _special(v) for v in row]) for row in grid
     ]
     rows, columns = len(cells), len(cells[0])
     cell_width, cell_height = max(2, min(18, 256 // columns)), max(2, min(18, 144 // rows))
@@ -99,17 +98,16 @@ def heatmap(grid: Sequence[Sequence[float]], sizes: tuple[int, int], axes: tuple
     body = _raster(cells, columns, (left, 14, width, height), b"".join(_PALETTE))
     body += _text(left, 10, f"{axes[1]}: 0-{sizes[1] - 1}")
     if axes[0]:
-        body += _text(left - 3, 23, "0", "end") + _text(left - 3, 14 + height, str(sizes[0] - 1) * (rows > 1), "end")
+        body += _text(left - 3, 23, "0", "end") + _text(left - 3, 14 + height, str(sizes[0] - 1), "end")
         turn = f"translate(9 {max(32, 14 + height // 2)}) rotate(-90)"
         body += f'<text transform="{turn}" text-anchor="middle">{escape(axes[0])}</text>'
     keys = [(_HEX[round(_ZERO + v / reach * _ZERO)], number(v)) for v in dict.fromkeys((high, low)) if finite]
-    keys += [(_HEX[code], name) for code, name in ((_NAN, "NaN"), (_INF, "inf")) if any(code in row for row in cells)]
-    key_left = left + max(width, 6 * len(f"{axes[1]}: 0-{sizes[1]}") * (height < 14)) + 8
+    keys += [(_HEX[code], name) for code, name in _SPECIALS.items() if any(code in row for row in cells)]
+    key_left = left + width + 8
     for i, (colour, label) in enumerate(keys):
-        body += f'<path d="M{key_left} {14 + 13 * i}h9v9h-9z" fill="{colour}"/>' + _text(
-            key_left + 13, 23 + 13 * i, label
-        )
-    return _svg(max(key_left + 76, left + 110), max(height + 16, 50 * bool(axes[0]), 16 + 13 * len(keys)), body)
+        body += f'<path d="M{key_left} {14 + 13 * i}h9v9h-9z" fill="{colour}"/>'
+        body += _text(key_left + 13, 23 + 13 * i, label)
+    return _svg(max(key_left + 76, left + 110), max(height + 16, 50 if axes[0] else 0, 16 + 13 * len(keys)), body)
 
 
 def image(rows: Sequence[bytes], columns: int, grey: bool) -> str:

@@ -32,11 +32,15 @@ class Verbatim:
 
 @dataclass(slots=True)
 class Table:
-    """`columns` has a letter for each column: l (left), r (right) or s (source code, which keeps its indentation)."""
+    """`columns` has a letter for each column: l (left), r (right) or s (source code, which keeps its indentation).
+
+    A `terse` table spends few bytes on markup, so nothing in it is dimmed.
+    """
 
     columns: str
     rows: Sequence[Sequence[Inline]]
     header: Sequence[Inline] = ()
+    terse: bool = False
 
 
 @dataclass(slots=True)
@@ -44,6 +48,7 @@ class Picture:
     svg: str
     caption: str
     as_text: str = ""
+    least_width: float = 0  # In pixels. It scrolls rather than shrink below this.
 
 
 @dataclass(slots=True)

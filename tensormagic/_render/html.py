@@ -34,6 +34,7 @@ _COLUMN = {
     "s": _CELL + "text-align:left;white-space:pre",
     "r": _CELL + "text-align:right;white-space:nowrap",
 }
+_TERSE_CELL = "text-align:left;padding:0 14px 0 0"
 _PRE = "margin:2px 0;padding:0;background:none;font-family:inherit;font-size:inherit;white-space:pre;overflow-x:auto"
 
 
@@ -67,7 +68,7 @@ def _block(block: Block) -> str:
         case Verbatim():
             return f'<pre style="{_PRE}">{escape(block.text, quote=False)}</pre>'
         case Table():
-            return _table(block)
+            return _terse_table(block) if block.terse else _table(block)
         case Picture():
             return _picture(block)
         case Gallery():
@@ -97,10 +98,30 @@ def _table(table: Table) -> str:
     return f'<div style="overflow-x:auto"><table style="{_TABLE}">{header}{body}</table></div>'
 
 
+def _terse_table(table: Table) -> str:
+    body = "".join(
+        '<tr style="background:none">'
+        + "".join(f'<td style="{_TERSE_CELL}">{_terse(cell)}</td>' for cell in cells)
+        + "</tr>"
+        for cells in table.rows
+    )
+    return f'<div style="overflow-x:auto"><table style="{_TABLE}">{body}</table></div>'
+
+
+def _terse(inline: Inline) -> str:
+    if isinstance(inline, Line):
+        return "&nbsp; ".join(map(_terse, inline.phrases))
+    if isinstance(inline, Span):
+        return escape(inline.text, quote=False) if inline.style == "dim" else _inline(inline)
+    return _inline(inline) if isinstance(inline, str) else "".join(map(_terse, inline))
+
+
 def _picture(picture: Picture) -> str:
     data = b64encode(picture.svg.encode()).decode()
     caption = escape(picture.caption)
+    least = f";min-width:{picture.least_width:.0f}px" if picture.least_width else ""
     return (
-        f'<div style="max-width:100%"><img alt="{caption}" style="max-width:100%;height:auto;margin:2px 0" '
+        f'<div style="max-width:100%;overflow-x:auto">'
+        f'<img alt="{caption}" style="max-width:100%;height:auto;margin:2px 0{least}" '
         f'src="data:image/svg+xml;base64,{data}"><div style="color:#858585;font-size:11px">{caption}</div></div>'
     )

@@ -15,7 +15,7 @@ def number(value: float | None, digits: int = 3) -> str:
         return "NaN" if math.isnan(value) else str(value)
     if 10**digits - 0.5 <= abs(value) < 1e5:
         return f"{value:.0f}"
-    mantissa, _, exponent = f"{value:.{digits}g}".partition("e")
+    mantissa, _, exponent = f"{value or 0:.{digits}g}".partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 

@@ -11,6 +11,7 @@ from .. import _torch_internals as internals
 from .._capture import ops
 from .._capture.recorder import Constant, Recorder
 from .._capture.sites import Site
+from .._describe.values import scalar_of
 from .effects import effect_of
 from .failures import read_failure
 from .history import PLAIN, tensors_among
@@ -51,11 +52,15 @@ class Watcher(Recorder):
         return result
 
     def constant_operands(self) -> dict[int, list[Constant]]:
+        history = self._run.history
+        scalars = {value: scalar_of(tensor) for tensor, value in history.live() if value.name and not value.shape}
         return {
             op.first_node: [
-                Constant(v.name, v.shape, v.meta.dtype) for v in op.inputs if v.name and not v.meta.requires_grad
+                Constant(v.name, v.shape, v.meta.dtype, scalars.get(v))
+                for v in op.inputs
+                if v.name and not v.meta.requires_grad
             ]
-            for op in self._run.history.ops
+            for op in history.ops
             if op.result and op.result.requires_grad
         }
 
