@@ -92,9 +92,9 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_transform_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether vmap, grad or another torch.func transform made this tensor."""
-    return bool(from_c._functorch.is_functorch_wrapped_tensor(tensor))
+# Called for every traced op, so these are torch's own functions with no wrapper.
+is_transform_wrapper: Callable[[torch.Tensor], bool] = from_c._functorch.is_functorch_wrapped_tensor  # vmap, grad...
+is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
 
 
 def inside_transform() -> bool:
@@ -114,10 +114,6 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
-
-
-def is_functional(tensor: torch.Tensor) -> bool:
-    return torch._is_functional_tensor(tensor)
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

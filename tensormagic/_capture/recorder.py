@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Recorder(TorchFunctionMode):
         self.locator = locator
         self.placements = Placements()
         self.is_placing = True
+        self.ignored: Container[str] = ()  # Ops to let through unseen.
         self.tracer: Callable[..., Any] | None = None  # A line tracer to pause while we work.
         self._running: Site | None = None
 
@@ -95,7 +96,7 @@ class Recorder(TorchFunctionMode):
             sys.settrace(None)
         try:
             name = name_of(func)
-            site = name and self.locator.locate(sys._getframe(1))
+            site = name and name not in self.ignored and self.locator.locate(sys._getframe(1))
             if not name or not site:
                 return func(*args, **(kwargs or {}))
             self._running = site

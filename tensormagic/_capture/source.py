@@ -13,6 +13,8 @@ from itertools import islice
 from types import CodeType
 from typing import Any
 
+import torch
+
 from .._live.walk import attributes, is_module, is_tensor
 from .._torch_internals import module_members
 
@@ -105,6 +107,8 @@ def resolve(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.Name):
         return namespace.get(node.id)
     if isinstance(node, ast.Attribute) and (owner := resolve(node.value, namespace)) is not None:
+        if type(owner) is torch.Tensor:
+            return vars(owner).get(node.attr)
         for members in (*(module_members(owner) if is_module(owner) else ()), attributes(owner)):
             if node.attr in members:
                 return members[node.attr]

@@ -51,8 +51,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.device.type in _REAL_MEMORY)
-        and not (tensor.is_nested or internals.has_own_dispatch(tensor) or internals.is_transform_wrapper(tensor))
-        and not internals.is_functional(tensor)
+        and (type(tensor) is torch.Tensor or not internals.has_own_dispatch(tensor))
+        and not (tensor.is_nested or internals.is_transform_wrapper(tensor) or internals.is_functional(tensor))
     )
 
 

@@ -22,13 +22,15 @@ _MOST_ITEMS = 64
 
 
 # A loop makes the same few again and again. Sharing them spares memory, and the garbage collector.
-_shared_meta = lru_cache(maxsize=4096)(Meta)
+@lru_cache(maxsize=4096)
+def _shared_meta(shape: torch.Size, *rest: Any) -> Meta:
+    return Meta(tuple(shape), *rest)
 
 
 def meta_of(tensor: torch.Tensor) -> Meta:
     try:
         strides = None if tensor.is_contiguous() else tensor.stride()
-        return _shared_meta(tuple(tensor.shape), tensor.dtype, tensor.device, strides, tensor.requires_grad)
+        return _shared_meta(tensor.shape, tensor.dtype, tensor.device, strides, tensor.requires_grad)
     except (RuntimeError, TypeError):  # Sparse tensors have no strides, nested ones no shape, symbolic sizes no hash.
         shape = () if tensor.is_nested else tuple(tensor.size())
         return Meta(shape, tensor.dtype, tensor.device, None, tensor.requires_grad)

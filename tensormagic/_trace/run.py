@@ -35,6 +35,7 @@ class LiveCall:
     outputs: Sequence[torch.Tensor] = ()
     after: Sequence[Callable[[LiveCall], None]] = ()
     _nodes: list[Any] | None = None
+    _leaves: list[torch.Tensor] | None = None
 
     def nodes(self) -> list[Any]:
         """For a backward call, every node of the graph."""
@@ -44,7 +45,9 @@ class LiveCall:
         return self._nodes
 
     def leaves(self) -> list[torch.Tensor]:
-        return [leaf for leaf in map(leaf_of, self.nodes()) if leaf is not None]
+        if self._leaves is None:
+            self._leaves = [leaf for leaf in map(leaf_of, self.nodes()) if leaf is not None]
+        return self._leaves
 
 
 @dataclass

@@ -33,7 +33,7 @@ from .rules import CHECKS, ERROR_RULES
 from .run import Run
 from .statements import Statement
 from .table import TableBuilder
-from .watcher import STEPS_IN_FULL, Watcher
+from .watcher import GRAD_ACCESS, STEPS_IN_FULL, Watcher
 
 # Draws named tensors with the help of the recording. The graph feature is passed in, not imported.
 Draw: TypeAlias = Callable[[Mapping[str, torch.Tensor], Mapping[str, Any], Recorder], Report]
@@ -191,8 +191,10 @@ class TraceSession:
         run = self._run
         run.statement, run.statement_first_op = statement, run.history.count
         run.table.start(statement)
-        self.wants_calls = run.table.row.runs == 1
-        self.has_seen_enough = run.table.row.runs > STEPS_IN_FULL and not self._with_ops
+        runs = run.table.row.runs
+        self.wants_calls = runs == 1
+        self.has_seen_enough = runs > STEPS_IN_FULL and not self._with_ops
+        self._watcher.ignored = GRAD_ACCESS if runs > STEPS_IN_FULL else ()
         made_by = statement.constructor
         run.history.start_statement((made_by, run.locator.line_site(statement.line)) if made_by else None)
         if statement.mutated and not self.has_seen_enough:
@@ -204,8 +206,11 @@ class TraceSession:
         if completed and statement.mutated and not self.has_seen_enough:
             for check in self._checks:
                 self._run.guarded(check.statement_ended, statement)
-        self._run.guarded(self._run.table.end, statement, completed)
-        self._run.history.start_statement(None)
+        table = self._run.table
+        if completed and (statement.targets or table.row.written):
+            self._run.guarded(table.bind_results, statement)
+        table.end()
+        self._run.history.constructor = None
 
     def call_started(self, frame: FrameType) -> bool:
         return bool(self._run.guarded(self._run.table.call_started, frame))

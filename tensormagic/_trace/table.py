@@ -80,7 +80,7 @@ class TableBuilder:
         self._first_op = 0
         self.turn = 0
         self._aliases: AliasIndex | None = None
-        self.row = _Row()  # Ops outside any statement go to a row that is never shown.
+        self.row = self._no_row = _Row()  # Ops outside any statement go to a row that is never shown.
         self.trouble_in: Callable[[torch.Tensor], str] = lambda tensor: ""
 
     def runs_of(self, statement: Statement) -> int:
@@ -116,15 +116,11 @@ class TableBuilder:
                 if leaf.grad is not None and len(self.row.gradients) < 2_000:
                     self.row.gradients[self._history.name_of(leaf) or f"an unnamed {meta_of(leaf).signature}"] = None
 
-    def end(self, statement: Statement, completed: bool) -> None:
-        row, self.row = self.row, _Row()
-        if completed and (statement.targets or row.written):
-            try:
-                self._bind_results(row, statement)
-            finally:
-                self._aliases = None  # It holds the user's tensors.
+    def end(self) -> None:
+        self.row, self._aliases = self._no_row, None  # The index holds the user's tensors.
 
-    def _bind_results(self, row: _Row, statement: Statement) -> None:
+    def bind_results(self, statement: Statement) -> None:
+        row = self.row
         namespace = self._namespace()
         for name, node in statement.targets:
             value = resolve(node, namespace)
@@ -163,10 +159,10 @@ class TableBuilder:
             first = Binding(name, facts_of(tensor), self._effect(row, name, tensor), aliases)
             bound = row.bound[name] = _Bound(first, [])
         value = self._history.value_of(tensor)
-        if value.shape not in bound.shapes:
-            bound.shapes[_MOST_SHAPES - 1 :] = [value.shape]
+        if (shape := value.meta.shape) not in bound.shapes:
+            bound.shapes[_MOST_SHAPES - 1 :] = [shape]
         bound.trouble = self.trouble_in(tensor) or bound.trouble
-        if not value.shape and value.meta.dtype.is_floating_point and tensor.is_cpu and is_plain(tensor):
+        if not shape and value.meta.dtype.is_floating_point and tensor.is_cpu and is_plain(tensor):
             just_made = value.op is not None and value.op.index >= self._first_op
             if (just_made or fits_storage(tensor)) and not internals.dispatch_mode_active():
                 bound.value = tensor.item()

@@ -20,6 +20,7 @@ from .run import Check, LiveCall, Run
 
 # A loop's bookkeeping (its optimizer's ops, and reading or clearing `.grad`) is the same at every step.
 STEPS_IN_FULL = 10
+GRAD_ACCESS = ("grad", "set_grad")
 
 Hooks = tuple[list[Callable[[LiveCall], None]], list[Callable[[LiveCall], None]]]
 
@@ -32,10 +33,7 @@ class Watcher(Recorder):
         self._hooks: dict[tuple[str, bool, bool], Hooks] = {}
 
     def run(self, func: Callable[..., Any], name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        is_routine = name in ("grad", "set_grad") and (
-            self._run.table.row.runs > STEPS_IN_FULL or (site.in_optimizer and name == "grad")
-        )
-        if self._run.broken or is_routine:
+        if self._run.broken or (site.in_optimizer and name == "grad"):
             return func(*args, **kwargs)
         if internals.inside_transform():
             self._run.skip("torch.func transform", site.line)
@@ -90,10 +88,10 @@ class Watcher(Recorder):
                 tensors += (inside := tensors_among((argument,)))
                 values += map(history.value_of, inside)
                 frozen.append(history.frozen(argument, name in ("getitem", "setitem")))
-        op = Op(name, site, history.count, tuple(values), tuple(frozen[: len(args)]))
-        op.grad_enabled, op.first_node = torch.is_grad_enabled(), internals.next_node_number()
-        if kwargs:
-            op.kwargs = dict(zip(kwargs, frozen[len(args) :], strict=True))
+        keywords = dict(zip(kwargs, frozen[len(args) :], strict=True)) if kwargs else None
+        positional = tuple(frozen[: len(args)] if kwargs else frozen)
+        grad_enabled, first_node = torch.is_grad_enabled(), internals.next_node_number()
+        op = Op(name, site, history.count, tuple(values), positional, keywords, grad_enabled, first_node)
         call = LiveCall(op, func, args, kwargs, tensors, _write_targets(name, args, kwargs, tensors))
         is_late = self._run.table.row.runs > STEPS_IN_FULL and history.runs_at(site) > STEPS_IN_FULL
         kind = (name, bool(call.written), is_late)
@@ -109,9 +107,11 @@ class Watcher(Recorder):
             op.effect = "write" if call.written else "relabel"
             call.outputs = call.written or call.tensors[:1]
         else:
-            outputs = [result] if type(result) is torch.Tensor else tensors_among((result,))
             # `x.contiguous()` may return x itself, and `.grad` returns one tensor many times.
-            call.outputs = [tensor for tensor in outputs if history.known_value(tensor) is None]
+            if type(result) is torch.Tensor:
+                call.outputs = () if history.known_value(result) else (result,)
+            else:
+                call.outputs = [t for t in tensors_among((result,)) if history.known_value(t) is None]
             op.effect = "none"
         memory = 0
         for position, tensor in enumerate(call.outputs):
@@ -119,7 +119,7 @@ class Watcher(Recorder):
             if position == 0:
                 op.result, memory = value.meta, value.memory
                 op.effect = effect_of(op, memory) if op.effect == "none" else op.effect
-        if op.name not in ("grad", "set_grad"):
+        if op.name not in GRAD_ACCESS:
             if op.result is not None:
                 for value in op.inputs:
                     value.used = True

@@ -17,13 +17,14 @@ from ..._live.autograd import leaf_of
 from ..._live.storage import is_plain
 from ..._render.findings import Finding, Severity
 from ..offenders import offending_inputs
-from ..provenance import origin_of_values
+from ..provenance import made_by, origin_of_values
 from ..records import Op, Value
 from ..run import Check, LiveCall, Run
 from ..story import finding
 from .nonfinite_backward import BackwardWatch
 from .nonfinite_origin import Origin, fix_for
 
+_SCALER_OPS = {"_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_"}
 _DECISIONS = {"argmax", "argmin", "topk", "sort", "argsort", "multinomial"}
 
 
@@ -65,7 +66,7 @@ class NonFinite(Check):
         op = call.op
         if op.name in ops.BACKWARDS:
             self._after_backward(call)
-        elif op.name.startswith("_amp_"):
+        elif op.name in _SCALER_OPS:
             self._scaler_in_use = True
         elif op.effect in ("new", "copy", "write") and op.name != "grad":
             for tensor in call.outputs:
@@ -74,69 +75,70 @@ class NonFinite(Check):
             self._reach(op.inputs[:1], call.tensors, "a result", only_nan=op.name != "item")
 
     def _check(self, call: LiveCall, output: torch.Tensor) -> None:
+        op = call.op
+        is_unset = op.name in ops.UNINITIALISED
+        # Of an optimizer's work, only what it does to the parameters matters.
+        unchecked = is_unset or (op.site.in_optimizer and type(output) is not torch.nn.Parameter)
+        poison = "" if unchecked else poison_in(output)
+        if poison or is_unset or self._tainted or self._uninitialised:
+            self._keep_track(call, output, poison)
+        if self.run.table.row.runs == 1 and output.is_floating_point() and not (is_plain(output) or output.is_meta):
+            self.run.skip("NaN and inf in sparse, nested or wrapper tensors, or on this device", op.site.line)
+
+    def _keep_track(self, call: LiveCall, output: torch.Tensor, poison: str) -> None:
         op, memory = call.op, internals.memory_id(output)
         if op.name in ops.UNINITIALISED:
             self._uninitialised.add(memory)
         elif op.effect != "write":
             self._uninitialised.discard(memory)
-        # Of an optimizer's work, only what it does to the parameters matters.
-        unchecked = op.name in ops.UNINITIALISED or (op.site.in_optimizer and type(output) is not torch.nn.Parameter)
-        if not unchecked and (poison := poison_in(output)):
+        if poison:
             self._tainted[memory] = origin = self._origin(call, output, poison, memory)
             if op.site.in_optimizer:
                 self._reached.setdefault(origin, f"`{self.run.name(self.run.history.value_of(output))}`")
         elif self._tainted and (op.effect != "write" or internals.view_base(output) is None):
             self._tainted.pop(memory, None)
-        if self.run.table.row.runs == 1 and output.is_floating_point() and not (is_plain(output) or output.is_meta):
-            self.run.skip("NaN and inf in sparse, nested or wrapper tensors, or on this device", op.site.line)
 
     def _origin(self, call: LiveCall, output: torch.Tensor, poison: str, memory: int) -> Origin:
-        op, run = call.op, self.run
-        overwritten = op.effect == "write"
-        inherited: list[tuple[str, Origin]] = []
-        for tensor, value in zip(call.tensors, op.inputs, strict=True):
-            known = self._tainted.get(value.memory)
-            if overwritten and value.memory == memory:
-                inherited += [(known.poison if not known.became_nan else "NaN", known)] if known else []
-            elif found := poison_in(tensor):
-                inherited.append((found, known or self._met_first_here(op, tensor, value, found)))
+        op = call.op
+        inherited = self._poisoned_operands(call, memory)
         if op.site.in_optimizer and op.inputs and (bad := self._bad_gradients.get(memory)):
             return bad[1]
-        for wanted in ("NaN", "inf"):
-            # An accident is the better explanation when a deliberate mask is there too.
-            for found, origin in sorted(inherited, key=lambda pair: pair[1].site is None):
-                if found == wanted and (found == poison or origin.site):
-                    if found != poison:
-                        origin.became_nan = origin.became_nan or op.site
-                    return origin
-        constants = [a for a in (*op.args, *(op.kwargs or {}).values()) if type(a) is float and not math.isfinite(a)]
-        unset = memory in self._uninitialised or any(value.memory in self._uninitialised for value in op.inputs)
+        # NaN explains more than inf does, and an accident more than a deliberate mask.
+        for found, origin in sorted(inherited, key=lambda pair: (pair[0] != "NaN", pair[1].site is None)):
+            if found == poison:
+                return origin
+            if origin.site:
+                origin.became_nan = origin.became_nan or op.site
+                return origin
         if op.name in ops.CONSTRUCTORS and poison == "NaN" and op.args[:1] == (numpy.ndarray,):
-            return self._met_first_here(op, output, run.history.value_of(output), poison)
-        deliberate = (constants and (poison == "inf" or op.name not in ("mul", "mul_"))) or op.name in ops.CONSTRUCTORS
-        if deliberate or (
-            unset and (op.name in ops.MOVES or op.name == "setitem" or any(f == "NaN" for f, _ in inherited))
-        ):
+            return self._met_first_here(op, output, self.run.history.value_of(output), poison)
+        is_unset = not self._uninitialised.isdisjoint([memory, *(value.memory for value in op.inputs)])
+        is_leftover = op.name in ops.MOVES or op.name == "setitem" or any(found == "NaN" for found, _ in inherited)
+        if _was_typed(op, poison) or (is_unset and is_leftover):
             return Origin(None, poison)
         if (op.site, poison) not in self._by_site:
-            operands = [
-                (run.name(v), t)
-                for t, v in zip(call.tensors, op.inputs, strict=True)
-                if not (overwritten and t is output)
-            ]
-            name = op.name.removesuffix("_")
-            story = f"`{op.site.expression}` on {op.site.words} makes {poison}"
-            story += offending_inputs(name, output, poison, operands)
-            self._by_site[op.site, poison] = Origin(op.site, poison, story, fix_for(name))
+            self._by_site[op.site, poison] = self._made_here(call, output, poison)
         return self._by_site[op.site, poison]
 
+    def _poisoned_operands(self, call: LiveCall, output_memory: int) -> list[tuple[str, Origin]]:
+        found = []
+        for tensor, value in zip(call.tensors, call.op.inputs, strict=True):
+            known = self._tainted.get(value.memory)
+            if call.op.effect == "write" and value.memory == output_memory:  # Its old values are gone.
+                if known:
+                    found.append(("NaN" if known.became_nan else known.poison, known))
+            elif poison := poison_in(tensor):
+                found.append((poison, known or self._met_first_here(call.op, tensor, value, poison)))
+        return found
+
+    def _made_here(self, call: LiveCall, output: torch.Tensor, poison: str) -> Origin:
+        op, name = call.op, call.op.name.removesuffix("_")
+        operands = [(self.run.name(v), t) for t, v in zip(call.tensors, op.inputs, strict=True) if t is not output]
+        story = f"`{op.site.expression}` on {op.site.words} makes {poison}"
+        return Origin(op.site, poison, story + offending_inputs(name, output, poison, operands), fix_for(name))
+
     def _met_first_here(self, op: Op, tensor: torch.Tensor, value: Value, poison: str) -> Origin:
-        if (
-            value.op
-            and value.op.name == "grad"
-            and value.parents
-            and (bad := self._bad_gradients.get(value.parents[0].memory))
-        ):
+        if made_by(value, {"grad"}) and value.parents and (bad := self._bad_gradients.get(value.parents[0].memory)):
             return bad[1]
         if bad := self._bad_gradients.get(value.memory):  # An optimizer has applied it.
             self._reached.setdefault(bad[1], f"`{self.run.name(value)}`")
@@ -158,12 +160,8 @@ class NonFinite(Check):
     ) -> None:
         for value, tensor in zip(values, tensors, strict=False):
             origin = self._tainted.get(value.memory)
-            if (
-                origin
-                and origin not in self._reached
-                and (poison := poison_left_in(tensor))
-                and (poison == "NaN" or not only_nan)
-            ):
+            poison = poison_left_in(tensor) if origin and origin not in self._reached else ""
+            if origin and (poison == "NaN" or (poison and not only_nan)):
                 self._reached[origin] = f"`{value.name}`" if value.name else what
 
     def _after_backward(self, call: LiveCall) -> None:
@@ -182,11 +180,8 @@ class NonFinite(Check):
         live = run.history.live() if self._tainted else []
         if run.failure:
             for tensor, value in live:
-                if (
-                    value in run.failure.op.inputs
-                    and (origin := self._tainted.get(value.memory))
-                    and poison_left_in(tensor) == "NaN"
-                ):
+                origin = self._tainted.get(value.memory) if value in run.failure.op.inputs else None
+                if origin and poison_left_in(tensor) == "NaN":
                     fatal = origin
                     self._reached.setdefault(origin, f"`{run.name(value)}`")
         for reference, origin in self._bad_gradients.values():
@@ -212,3 +207,10 @@ class NonFinite(Check):
             failure.op.name in ("multinomial", "binary_cross_entropy", "bernoulli", "to_python")
             or failure.op.name.startswith("linalg")
         )
+
+
+def _was_typed(op: Op, poison: str) -> bool:
+    """Whether the user gave the op this value, as in a mask. Multiplying by inf makes NaN that nobody typed."""
+    given = (*op.args, *(op.kwargs or {}).values())
+    has_constant = any(type(argument) is float and not math.isfinite(argument) for argument in given)
+    return op.name in ops.CONSTRUCTORS or (has_constant and (poison == "inf" or op.name not in ("mul", "mul_")))
