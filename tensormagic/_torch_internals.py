@@ -300,6 +300,15 @@ def start_lazy_backend() -> None:
         torch._lazy.ts_backend.init()
 
 
+def lazy_tensor_with_views(tensor: torch.Tensor) -> torch.Tensor:
+    """A lazy tensor that is made under a dispatch mode lacks the wrapper that its views need. This adds it."""
+    if tensor.device.type != "lazy" or is_functional(tensor):
+        return tensor
+    with without_dispatch_modes():
+        wrapped: torch.Tensor = torch._to_functional_tensor(tensor.detach())
+        return wrapped.requires_grad_(tensor.requires_grad)
+
+
 def finish_lazy_work() -> None:
     import torch._lazy
 

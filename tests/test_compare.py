@@ -155,6 +155,24 @@ def test_a_second_device_really_runs_and_a_missing_one_says_so(shell):
     assert [(f.severity, f.line) for f in report.findings] == [("warning", None), ("note", None)]
 
 
+def test_tensors_that_the_cell_makes_on_lazy_have_views(shell):
+    body = """
+        w = torch.randn(3, 4, requires_grad=True)
+        layer, x = nn.Linear(3, 2), torch.arange(12.0).view(4, 3)
+        x[0] = 1
+        loss = (layer(x + w.T)[1:] * torch.from_numpy(np.ones((2, 1), "float32")).T).sum()
+        loss.backward()
+    """
+    report = shell.report("%%tensor_compare --devices lazy", body)
+    report.assert_close(1e-5)
+    assert {"w.grad", "layer.weight.grad"} <= set(errors(report, 0))
+
+
+@pytest.mark.models
+def test_distilgpt2_runs_on_a_second_device(distilgpt2):
+    tm.compare(lambda ids: distilgpt2(ids).logits, torch.arange(8)[None], devices="lazy").assert_close(1e-5)
+
+
 def test_a_device_with_its_own_backward_thread():
     script = ROOT / "tests" / "second_device.py"
     if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
@@ -344,3 +362,52 @@ def test_a_diff_covers_integers_and_can_be_asserted():
     tm.diff({"step": 3, "w": weights}, {"step": 3, "w": weights + 1e-4}).assert_close()
     with pytest.raises(AssertionError, match="step"):
         tm.diff({"step": 3, "w": weights}, {"step": 4, "w": weights.clone()}).assert_close()
+
+
+@pytest.mark.parametrize("kernel", ["fused", "foreach"])
+def test_weights_that_a_fused_optimizer_changes_are_compared(kernel):
+    layer = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(layer.parameters(), **{kernel: True})
+
+    def step():
+        layer(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+    step()
+    assert {"layer.weight", "layer.bias"} <= set(tm.compare(step, dtypes="float32").outputs)
+
+
+def test_an_optimizer_keeps_its_step_counts_on_the_cpu(shell):
+    shell.run("fc = nn.Linear(2, 2); opt = torch.optim.RMSprop(fc.parameters(), foreach=True)")
+    cell = """
+    fc(torch.ones(3, 2)).sum().backward()
+    opt.step()
+    steps_on_cpu = float(opt.state[fc.bias]["step"].is_cpu)
+    """
+    shell.report("%%tensor_compare --devices lazy --outputs steps_on_cpu,fc.bias", cell).assert_close()
+
+
+def test_a_default_device_does_not_move_the_cpu_runs(shell):
+    shell.run("torch.set_default_device('meta')")
+    try:
+        report = shell.report("%%tensor_compare --devices cpu", "assert torch.ones(2).is_cpu\ny = torch.ones(2)")
+        assert torch.get_default_device().type == "meta"
+    finally:
+        torch.set_default_device(None)
+    report.assert_close()
+
+
+@torch.library.custom_op("tensormagic_tests::half_only", mutates_args=())
+def half_only(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype is not torch.float16:
+        raise NotImplementedError("no float64 kernel")
+    return x.clone()
+
+
+def test_no_cause_is_invented_behind_an_op_that_cannot_be_followed():
+    def program(x):
+        lossy = (x + 1000) - 1000
+        return (half_only(lossy) if x.dtype is torch.float16 else lossy) * 1.1
+
+    report = tm.compare(program, torch.randn(64), dtypes="float16")
+    assert report.findings[0].kind == "differs" and "not checked for blame: half_only" in repr(report)

@@ -67,3 +67,35 @@ def test_blame_and_remedy_work_on_cuda():
     report = tm.compare(lambda x: x.square().mean().sqrt(), torch.full((8,), 300.0), dtypes="half", devices="cuda")
     assert report.variants[0].outputs[0].badness == math.inf
     assert report.findings[0].kind == "overflow" and "(checked)" in report.findings[0].fix
+
+
+@pytest.mark.parametrize("kernel", ["foreach", "fused"])
+def test_a_training_step_that_is_already_on_the_gpu(kernel):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)).cuda()
+    optimizer, x = torch.optim.AdamW(model.parameters(), **{kernel: True}), torch.randn(16, 8, device="cuda")
+
+    def step():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    step()
+    tm.compare(step, devices="cpu,cuda", outputs="result").assert_close(1e-4)
+
+
+def test_a_device_generator_gives_the_same_draws():
+    def draw(device):
+        return torch.randn(8, generator=torch.Generator(device).manual_seed(0), device=device)
+
+    tm.compare(draw, torch.device("cuda"), devices="cuda").assert_close(1e-6)
+
+
+def test_blame_passes_through_fused_attention():
+    def program(x):
+        lossy = (x + 1000) - 1000
+        return nn.functional.scaled_dot_product_attention(lossy, lossy, lossy)
+
+    report = tm.compare(program, torch.randn(1, 2, 16, 32), dtypes="float16", devices="cuda")
+    assert "x + 1000" in report.findings[0].location

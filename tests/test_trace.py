@@ -390,3 +390,11 @@ def test_a_missing_private_api_disables_only_its_feature(shell, monkeypatch):
     monkeypatch.delattr(torch._C._autograd, "_get_sequence_nr")
     assert "tracing: not available" in str(shell.attempt("%%tensor\nx = 1").error)
     assert "float32[2]" in shell.run("torch.ones(2)").text
+
+
+def test_a_bad_index_on_a_device_that_fails_late_is_found(shell):
+    shell.run("from tensormagic._torch_internals import start_lazy_backend; start_lazy_backend()")
+    shell.run("table, ids = torch.ones(4, 2, device='lazy'), torch.tensor([0, 3], device='lazy')")
+    assert shell.report("%%tensor", "rows = F.embedding(ids, table)").findings == []
+    first = shell.report("%%tensor", "shifted = ids + 1\nF.embedding(shifted, table).cpu()").findings[0]
+    assert (first.kind, first.line) == ("index_out_of_range", 2)

@@ -128,11 +128,8 @@ def hide_our_frames(traceback: TracebackType | None) -> None:
     while traceback is not None:
         code = traceback.tb_frame.f_code
         if kept and code is handle_torch_function.__code__:
-            if (
-                traceback.tb_next
-                and traceback.tb_next.tb_frame.f_code.co_filename.startswith(OUR_FOLDER)
-                and len(kept) > 1
-            ):
+            callee = traceback.tb_next
+            if callee and callee.tb_frame.f_code.co_filename.startswith(OUR_FOLDER) and len(kept) > 1:
                 kept.pop()  # A function written in Python is entered twice: once to reach the mode, once from it.
         elif not kept or not code.co_filename.startswith(OUR_FOLDER):
             kept.append(traceback)

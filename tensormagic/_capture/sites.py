@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -37,7 +38,6 @@ class Site:
 
     line: int  # In the cell: the op's own line, or the line that called deeper.
     module: str  # Such as model.h.0.attn, or empty.
-    module_type: str
     in_optimizer: bool
     cell: Cell = field(repr=False)
     label: str  # The file, such as In[3] or model.py.
@@ -48,6 +48,11 @@ class Site:
     @property
     def in_cell(self) -> bool:
         return self.code.co_filename == self.cell.filename and self.file_line == self.line
+
+    @property
+    def is_assignment(self) -> bool:
+        """Whether the user wrote `x[...] = ...` here, and did not just call something that does."""
+        return self.offset >= 0 and dis.opname[self.code.co_code[self.offset]] == "STORE_SUBSCR"
 
     @property
     def text(self) -> str:
@@ -139,29 +144,20 @@ class Locator:
             callee, frame = frame, frame.f_back
         if frame is None or caller is None:
             return None
-        module: Any = module_frame and module_frame.f_locals["self"]
-        path = self.path_of(module) if module_frame else ""
+        path = self.path_of(module_frame.f_locals["self"]) if module_frame else ""
         key = (id(caller.f_code), caller.f_lasti, line, path, in_optimizer)
         if (site := self._sites.get(key)) is None:
-            code, kind_name = caller.f_code, type(module).__name__ if module_frame else ""
-            site = self._sites[key] = Site(
-                line or caller.f_lineno,
-                path,
-                kind_name,
-                in_optimizer,
-                cell,
-                self.label(code.co_filename),
-                code,
-                caller.f_lasti,
-                caller.f_lineno,
-            )
+            code, own_line = caller.f_code, caller.f_lineno
+            label = self.label(code.co_filename)
+            site = Site(line or own_line, path, in_optimizer, cell, label, code, caller.f_lasti, own_line)
+            self._sites[key] = site
         return site
 
     def line_site(self, line: int) -> Site:
         """A site for a whole line of the cell, for things that happen outside any op."""
         if (line,) not in self._sites:
             code = compile("", self.cell.filename, "exec")
-            self._sites[line,] = Site(line, "", "", False, self.cell, self.label(self.cell.filename), code, -1, line)
+            self._sites[line,] = Site(line, "", False, self.cell, self.label(self.cell.filename), code, -1, line)
         return self._sites[line,]
 
     def lines_seen(self) -> set[int]:

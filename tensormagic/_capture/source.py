@@ -6,6 +6,7 @@ import ast
 import linecache
 import os
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,6 +35,11 @@ class Cell:
         if len(typed := self.typed.rstrip("\n").split("\n")) == len(self.text.rstrip("\n").split("\n")) > 1:
             lines = typed
         return lines[number - 1] if 0 < number <= len(lines) else ""
+
+    def lines_in(self, error: BaseException) -> list[int]:
+        """Its lines in a traceback, outermost first."""
+        steps = traceback.walk_tb(error.__traceback__)
+        return [n for frame, n in steps if frame.f_code.co_filename == self.filename and self.first <= n <= self.last]
 
 
 def file_text(filename: str) -> str:

@@ -98,8 +98,12 @@ def _amplification(amplifier: Amplifier) -> str:
 
 
 def _told_apart(a: float, b: float) -> tuple[str, str]:
-    digits = next((d for d in (3, 5, 7, 9) if words.number(a, d) != words.number(b, d)), 12)
-    return words.number(a, digits), words.number(b, digits)
+    """With the fewest digits that show how far apart they are."""
+    for digits in (3, 5, 7, 9, 12):
+        shown = words.number(a, digits), words.number(b, digits)
+        if not math.isfinite(a - b) or math.isclose(float(shown[0]) - float(shown[1]), a - b, rel_tol=0.5):
+            break
+    return shown
 
 
 def suspected_overflow(place: Place, peak: float, dtype: torch.dtype) -> Cause:

@@ -24,7 +24,8 @@ from .measure import Difference
 from .program import Program
 from .remedy import RemedySearch
 from .report import CompareReport, VariantResult
-from .runner import Crash, Outcome, Runner, Silence
+from .runner import Crash, Outcome, Runner
+from .timing import Silence
 from .variants import Choices, Variant, parse_reference, plan
 
 _MOST_CAUSES = 3
@@ -86,10 +87,7 @@ class Comparison:
         if reason := devices.why_unavailable(variant):
             note = Finding("unavailable", "note", f"{variant.label} is unavailable: {reason}", "", None, None)
             return replace(result, status="unavailable", reason=reason), [note]
-        try:
-            outcome = self._runner.run(variant, follow="growth" if self._options.blame else "")
-        except (RuntimeError, TypeError) as error:  # Copying the inputs there failed, as when memory runs out.
-            outcome = Outcome(crash=Crash(f"{type(error).__name__}: {words.clip(str(error), 200)}", None))
+        outcome = self._runner.run(variant, follow="growth" if self._options.blame else "")
         if crash := outcome.crash:
             result = replace(result, status="raised", reason=crash.error, line=crash.site.line if crash.site else None)
             return result, [self._crash_finding(variant, crash)]
@@ -102,6 +100,9 @@ class Comparison:
             error_by_line=dict(sorted(growth.by_line.items())) if growth else {},
             error_by_module=growth.by_module if growth else {},
         )
+        if growth and growth.unchecked:
+            unchecked = words.listing(sorted(growth.unchecked))
+            self._note(variant, f"the pictures of error start afresh after {unchecked}, for lack of a float64 kernel")
         if outcome.not_compared:
             self._note(variant, f"not compared, as missing or unreadable: {words.quoted(outcome.not_compared)}")
         self._note(variant, outcome.not_followed)
@@ -189,7 +190,7 @@ class Comparison:
             cause.text += f"the largest {dtype_name(dtype)} is {words.number(limit, 5)}"
         elif self._options.blame and crash.op:
             deep = self._runner.run(variant, follow="blame").crash
-            if deep and deep.record and (earlier := cause_of(deep.record, True)):
+            if deep and deep.record and (earlier := cause_of(deep.record, is_poisoned=True)):
                 cause = replace(
                     earlier, text=f"{earlier.text}. It then {cause.text}", steps=(*earlier.steps, *cause.steps)
                 )

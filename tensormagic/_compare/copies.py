@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy
 import torch
@@ -15,11 +15,12 @@ from .._live.autograd import grad_of
 from .._live.storage import extent, is_plain
 from .variants import Variant
 
+Pairs: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # Each copy with its original.
 Target = Callable[[torch.Tensor], tuple[torch.device, torch.dtype]]
 
 
-def copy_tensors(tensors: Sequence[torch.Tensor], target: Target) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """(copy, original) for each tensor in order, and then for their gradients."""
+def copy_tensors(tensors: Sequence[torch.Tensor], target: Target) -> Pairs:
+    """A pair for each tensor in order, and then for their gradients."""
     with internals.unobserved():
         grads = {id(grad): grad for tensor in tensors if (grad := grad_of(tensor)) is not None}
         known = set(map(id, tensors))
@@ -49,11 +50,18 @@ def _copy_group(group: list[torch.Tensor], device: torch.device, dtype: torch.dt
     if torch.nn.parameter.is_lazy(first):
         return [type(first)(requires_grad=first.requires_grad, device=device, dtype=dtype)]  # type: ignore[call-overload,call-arg,unused-ignore]
     if len(group) == 1 and (not is_plain(first) or not first.numel() or 0 not in first.stride()):
-        return [first.detach().to(device, dtype, copy=True) if not first.is_quantized else first.clone()]
+        return [_copied(first.detach(), device, dtype) if not first.is_quantized else first.clone()]
     start = min(int(tensor.storage_offset()) for tensor in group)
     end = max(int(tensor.storage_offset()) + extent(tensor.shape, tensor.stride()) for tensor in group)
-    flat = first.detach().as_strided((end - start,), (1,), start).to(device, dtype, copy=True)
+    flat = _copied(first.detach().as_strided((end - start,), (1,), start), device, dtype)
     return [flat.as_strided(t.shape, t.stride(), t.storage_offset() - start).detach() for t in group]
+
+
+def _copied(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """MPS has no float64, and cannot even convert to it on the way out. So casts to and from it happen on the CPU."""
+    if tensor.is_mps != (device.type == "mps"):
+        return tensor.cpu().to(dtype).to(device)
+    return tensor.to(device, dtype, copy=True)
 
 
 def _like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -87,10 +95,12 @@ def copy_arrays(arrays: Sequence[Any]) -> list[Any]:
     return copies
 
 
-def variant_target(variant: Variant, untouched: set[int], wide: set[int]) -> Target:
+def variant_target(variant: Variant, step_counts: Mapping[int, bool], wide: set[int]) -> Target:
+    """An optimizer's step counts are floats, but must stay exact. `step_counts` says which follow the device."""
+
     def target(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
-        if id(tensor) in untouched:
-            return tensor.device, tensor.dtype
+        if id(tensor) in step_counts:
+            return variant.device if step_counts[id(tensor)] else tensor.device, tensor.dtype
         is_wide = id(tensor) in wide and tensor.dtype.is_floating_point
         return variant.device, variant.wider if is_wide else variant.dtype_for(tensor.dtype)
 

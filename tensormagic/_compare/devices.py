@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import _torch_internals as internals
 from .._render.words import clip
@@ -77,10 +78,32 @@ def device_rng_kept(device: torch.device) -> Iterator[None]:
             _backend(each).set_rng_state(state, each)
 
 
+def can_widen(variant: Variant) -> bool:
+    return variant.precision != "float64" and not (variant.device.type == "mps" and variant.wider is torch.float64)
+
+
+def call_on_lazy(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Step around two faults of that backend, which between them stop any transformer."""
+    if name == "cat" and args:  # It cannot skip the empty tensor that a cache starts from.
+        args = ([part for part in args[0] if part.shape != (0,)] or args[0], *args[1:])
+    if name in ("split", "chunk") and args[0].device.type == "lazy":  # It leaves the pieces on the CPU.
+        whole, dim = args[0], kwargs.get("dim", args[2] if len(args) > 2 else 0)
+        sizes = [piece.shape[dim] for piece in func(torch.empty(whole.shape, device="meta"), *args[1:], **kwargs)]
+        return tuple(whole.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
+    return func(*args, **kwargs)
+
+
+def without_fused_kernels(op_name: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Have one call use ops that can be repeated in float64 on the CPU."""
+    if op_name in ("scaled_dot_product_attention", "multi_head_attention_forward") and device.type != "cpu":
+        return sdpa_kernel(SDPBackend.MATH)
+    if op_name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "batch_norm", "instance_norm"):
+        return _turned_off(torch.backends.cudnn if device.type == "cuda" else torch.backends.mkldnn)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def without_fused_rnns() -> Iterator[None]:
-    """oneDNN's LSTM has no float64 form, so it could not be followed."""
-    backend: Any = torch.backends.mkldnn
+def _turned_off(backend: Any) -> Iterator[None]:
     enabled, backend.enabled = backend.enabled, False
     try:
         yield

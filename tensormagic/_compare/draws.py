@@ -11,7 +11,7 @@ from .. import _torch_internals as internals
 
 aten = torch.ops.aten
 # These take a seed for their dropout, but are mostly other arithmetic.
-_FUSED = ("attention", "rnn", "lstm", "gru", "transformer")
+_FUSED = ("attention", "rnn", "lstm", "gru", "transformer", "cudnn")
 _BELOW_ONE = {"rand", "rand_like"}
 
 Dispatch = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -21,8 +21,10 @@ def is_draw(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not any(word in internals.aten_name(op) for word in _FUSED)
 
 
-def shared_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: Dispatch) -> Any:
-    """`dispatch` runs the cast, so that its rounding is seen like any other."""
+def shared_draw(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: Dispatch, generators: dict[int, torch.Generator]
+) -> Any:
+    """`dispatch` runs the cast, so that its rounding is seen. `generators` stand in for a device's, by seed."""
     name = internals.aten_name(op)
     if name == "native_dropout":
         return _dropout(args, dispatch)
@@ -32,8 +34,8 @@ def shared_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: 
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
     dtype = kwargs.get("dtype") or (floats[0] if floats else torch.get_default_dtype())
-    plain_args = [_plain(a) for a in args]
-    plain_kwargs = {key: _plain(value) for key, value in kwargs.items()}
+    plain_args = [_plain(a, generators) for a in args]
+    plain_kwargs = {key: _plain(value, generators) for key, value in kwargs.items()}
     if internals.takes_argument(op, "device"):
         plain_kwargs["device"] = torch.device("cpu")
         if dtype.is_floating_point and not name.startswith(("randint", "randperm")):
@@ -51,11 +53,12 @@ def shared_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any], dispatch: 
     return dispatch(aten._to_copy.default, (drawn,), target)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, generators: dict[int, torch.Generator]) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True)
     if isinstance(value, torch.Generator) and value.device.type != "cpu":
-        return None
+        seed = value.initial_seed()
+        return generators.setdefault(seed, torch.Generator().manual_seed(seed))
     return value
 
 

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .variants import Variant
+
 Switch: TypeAlias = tuple[Callable[[], Any], Callable[[Any], Any]]  # How to read it, and how to set it.
 
 
@@ -23,8 +25,25 @@ def _tf32_switches() -> list[tuple[Any, str, Any, Any]]:
 
 
 def set_tf32(enabled: bool) -> None:
+    """Through both APIs, since torch refuses to read either while they disagree."""
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    torch.backends.cudnn.allow_tf32 = enabled
     for owner, attribute, on, off in _tf32_switches():
         setattr(owner, attribute, on if enabled else off)
+
+
+@contextlib.contextmanager
+def widened_defaults(variant: Variant) -> Iterator[None]:
+    """For one call that a remedy keeps in higher precision."""
+    torch.set_default_dtype(variant.wider)
+    if variant.precision == "tf32":
+        set_tf32(False)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(variant.dtype)
+        if variant.precision == "tf32":
+            set_tf32(True)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ _ADDITIVE = {"add", "sub", "rsub", "cat", "stack", "where", "copy", "index_put",
 # These weigh their operands so unevenly that only a replay can tell which one matters.
 _UNEVEN = {"lerp", "addcmul", "addcdiv", "native_batch_norm"}
 _COPIES = {"_to_copy", "copy", "masked_fill", "fill"}
+_MOVES = {"index", "gather", "index_select", "embedding", "masked_select", "cat", "stack", "flip", "roll", "repeat"}
 _DIM_POSITIONS = {"sum": 1, "mean": 1, "linalg_vector_norm": 2}
 _AMPLIFYING = 4
 _MOST_REPLAYED = 5
@@ -92,6 +93,12 @@ class Inheritance:
             record.shares[source] = record.shares.get(source, 0) + (mass * part / whole if whole else 0)
         return tags
 
+    def _replayed(self, values: list[torch.Tensor], unguarded: bool = False) -> torch.Tensor:
+        try:
+            return self._step.replay(values, unguarded)[self._output.position]
+        except (RuntimeError, IndexError):  # It has no float64 kernel on the CPU.
+            return self._output.local
+
     def _blown_elements(self, overflowed_here: bool) -> torch.Tensor:
         """Where earlier errors made NaN or inf. That includes an overflow here whose true value fits the dtype."""
         output, dtype = self._output, self._step.outputs[self._output.position].dtype
@@ -109,7 +116,7 @@ class Inheritance:
         for operand in self._operands:
             alone = list(step.exact_operands)
             alone[operand.position] = step.real_operands[operand.position]
-            error = gap(step.replay(alone)[output.position], output.exact)
+            error = gap(self._replayed(alone), output.exact)
             weights.append(1e100 if error.isinf().any() else size_of(error))
         return weights
 
@@ -122,8 +129,8 @@ class Inheritance:
             if whole := sum(operand.record.shares.values()):
                 shares.update({source: weight * part / whole for source, part in operand.record.shares.items()})
         tags = tags_like(harm, _leader(shares))
-        if (reduced := self._reduced_tags()) is not None:
-            return shares, reduced
+        if (carried := self._moved_tags() if self._name in _MOVES else self._reduced_tags()) is not None:
+            return shares, carried
         if torch.Tag.pointwise not in self._step.replay.op.tags and self._name not in _COPIES:
             return shares, tags
         if amplifies and self._name == "sub" and (apart := self._uncommon_shares()):
@@ -135,6 +142,20 @@ class Inheritance:
             return shares, tags
         by_tag = torch.bincount(tags.reshape(-1), harm.reshape(-1))
         return {self._sources.by_tag[tag]: by_tag[tag].item() for tag in by_tag.nonzero().flatten().tolist()}, tags
+
+    def _moved_tags(self) -> torch.Tensor | None:
+        """An op that only picks or rearranges elements does the same to their tags."""
+        step = self._step
+        if not self._output.real.is_floating_point():
+            return None
+        values = [torch.zeros_like(value) if value.is_floating_point() else value for value in step.real_operands]
+        for operand in self._operands:
+            tensor = step.replay.operands[operand.position]
+            if operand.record.tags is None or not tensor.is_floating_point():
+                return None
+            values[operand.position] = view_like(operand.record.tags, tensor).double()
+        moved = self._replayed(values)
+        return None if moved is self._output.local else moved.int()
 
     def _reduced_tags(self) -> torch.Tensor | None:
         """For a sum along some dimensions, each result takes the tag of its worst term."""
@@ -175,7 +196,7 @@ class Inheritance:
         for operand in poisoned:
             at = operand.position
             mended[at] = torch.where(operand.error.isinf(), step.exact_operands[at], mended[at])
-        return size_of(gap(self._output.local, step.replay(mended, unguarded=True)[self._output.position]))
+        return size_of(gap(self._output.local, self._replayed(mended, unguarded=True)))
 
     def _amplifier(self, earlier: Amplifier | None, main: Operand, is_blown: bool) -> Amplifier:
         """The stronger of this op and an earlier amplifier. A cancellation explains a later NaN, so it stays."""

@@ -17,7 +17,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -26,7 +26,7 @@ import torch
 from .._capture.sites import is_plumbing
 from .._faults import BadInput
 from .._live.walk import best_names, is_module, is_tensor, is_tokenizer_type
-from .copies import copy_arrays, copy_tensors, variant_target
+from .copies import Pairs, copy_arrays, copy_tensors, variant_target
 from .variants import Variant
 
 # Shared between runs: code, and handles on the world outside.
@@ -35,6 +35,7 @@ _SHARED = (
     io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLock()), functools._lru_cache_wrapper,
 )  # fmt: skip
 _SHARED_PACKAGES = ("IPython", "ipykernel", "ipywidgets", "matplotlib", "tqdm", "tokenizers", "tensormagic")
+_OPERATOR_MODULES = ("torch._ops", "torch._library.custom_ops")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), tuple, list, dict})
@@ -67,7 +68,7 @@ class Snapshot(pickle.Pickler):
         self._arrays: list[Any] = []
         self._shared: list[Any] = []
         self._references: dict[int, tuple[str, int]] = {}
-        self._untouched: set[int] = set()
+        self._step_counts: dict[int, bool] = {}
         self._namespaces = {id(namespace): namespace}
         self._claimed: set[tuple[int, str]] = set()
         self._slots = [_Slot(name, value, lambda value: None) for name, value in arguments.items()]
@@ -98,8 +99,9 @@ class Snapshot(pickle.Pickler):
             group, members = "shared", self._shared
             self._look_inside(value)
         else:
-            if issubclass(kind, torch.optim.Optimizer):  # Step counts are floats, but must stay exact.
-                self._untouched.update(id(state.get("step")) for state in value.state.values())
+            if issubclass(kind, torch.optim.Optimizer):
+                is_fused = any(group.get("fused") or group.get("capturable") for group in value.param_groups)
+                self._step_counts.update((id(state.get("step")), is_fused) for state in value.state.values())
             return None
         members.append(value)
         self._references[id(value)] = (group, len(members) - 1)
@@ -162,15 +164,13 @@ class Snapshot(pickle.Pickler):
                         function, f"{function.__name__}.{name}", defaults, functools.partial(setattr, function, name)
                     )
 
-    def copy_tensors(self, variant: Variant, wide: Iterable[str] = ()) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def copy_tensors(self, variant: Variant, wide: Iterable[str] = ()) -> Pairs:
         """`wide` names inputs to keep in higher precision."""
         kept = {key for key, name in self.names.items() if name in set(wide)}
-        return copy_tensors(self.tensors, variant_target(variant, self._untouched, kept))
+        return copy_tensors(self.tensors, variant_target(variant, self._step_counts, kept))
 
     @contextlib.contextmanager
-    def swapped_in(
-        self, variant: Variant, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]
-    ) -> Iterator[dict[str, Any]]:
+    def swapped_in(self, variant: Variant, pairs: Pairs) -> Iterator[dict[str, Any]]:
         """Put copies in every slot, give them by name, and afterwards undo whatever the code bound."""
         groups = {
             "tensor": [copy for copy, _ in pairs],
@@ -206,7 +206,8 @@ class _Loader(pickle.Unpickler):
 def _is_outside_handle(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):
         return not isinstance(value.__self__, (list, dict, set, torch.Tensor))
-    return is_tokenizer_type(type(value)) or str(type(value).__module__).partition(".")[0] in _SHARED_PACKAGES
+    module = str(type(value).__module__)
+    return is_tokenizer_type(type(value)) or module in _OPERATOR_MODULES or module.partition(".")[0] in _SHARED_PACKAGES
 
 
 def _holds_state(value: Any) -> bool:

@@ -15,7 +15,7 @@ from .._live.storage import is_plain
 from . import devices
 from .draws import is_draw, shared_draw
 from .float64 import tensors_of
-from .shadow import Shadow
+from .shadow import Shadow, statistics_updated_by, written_by
 
 
 class PeakMemory:
@@ -55,8 +55,10 @@ class PeakMemory:
 class Observer(internals.DispatchMode):
     def __init__(self, memory: PeakMemory, shadow: Shadow | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._memory = memory
+        self.memory = memory
         self._shadow = shadow
+        self._generators: dict[int, torch.Generator] = {}
+        self.written: set[int] = set()  # By memory. Fused optimizers and batch norm leave version counters alone.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,8 +69,15 @@ class Observer(internals.DispatchMode):
     ) -> Any:
         with internals.without_torch_function():
             kwargs = kwargs or {}
-            result = shared_draw(op, args, kwargs, self._dispatch) if is_draw(op) else self._dispatch(op, args, kwargs)
-            self._memory.count(tensors_of(result))
+            result = (
+                shared_draw(op, args, kwargs, self._dispatch, self._generators)
+                if is_draw(op)
+                else self._dispatch(op, args, kwargs)
+            )
+            self.written.update(
+                map(internals.memory_id, written_by(op, args, kwargs) + statistics_updated_by(op, args))
+            )
+            self.memory.count(tensors_of(result))
             return result
 
     def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -48,15 +48,13 @@ def members_of(name: str, value: Any, budget: int, numbers: tuple[type, ...] = (
 
 
 def default_outputs(
-    bound: Mapping[str, Any], inputs: Mapping[str, tuple[torch.Tensor, int]], with_gradients: bool, budget: int
+    bound: Mapping[str, Any], inputs: Mapping[str, torch.Tensor], written: set[int], with_gradients: bool, budget: int
 ) -> dict[str, Any]:
-    """What the code bound, the inputs that it changed, and gradients. `inputs` has each one's version from before."""
-    outputs = {name: tensor for name, (tensor, version) in inputs.items() if internals.version(tensor) != version}
-    # Batch norm bumps the version of its counter, but not of the statistics beside it.
-    norms = {name.rpartition(".")[0] for name in outputs if name.endswith(".num_batches_tracked")}
-    statistics = (f"{norm}.running_{kind}" for norm in sorted(norms) for kind in ("mean", "var"))
-    outputs |= {name: inputs[name][0] for name in statistics if name in inputs}
-    seen = {id(tensor) for tensor, _ in inputs.values()}
+    """What the code bound, the inputs whose memory it has `written`, and gradients."""
+    outputs: dict[str, Any] = {
+        name: tensor for name, tensor in inputs.items() if internals.memory_id(tensor) in written
+    }
+    seen = set(map(id, inputs.values()))
     for name, value in bound.items():
         if (is_module(value) and not with_gradients) or isinstance(value, torch.optim.Optimizer):
             continue
@@ -66,7 +64,7 @@ def default_outputs(
                 outputs[member_name] = member
     if with_gradients:
         made = {found.name: found.value for found in best_names(bound, budget).values() if is_tensor(found.value)}
-        leaves = {id(t): (name, t) for name, t in [*made.items(), *((name, t) for name, (t, _) in inputs.items())]}
+        leaves = {id(t): (name, t) for name, t in [*made.items(), *inputs.items()]}
         for name, leaf in leaves.values():
             if grad_fn_of(leaf) is None and (grad := grad_of(leaf)) is not None and id(grad) not in seen:
                 outputs[f"{name}.grad"] = grad

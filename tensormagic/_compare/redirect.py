@@ -11,12 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from .._capture import ops
 from .._live.walk import is_tensor
+from . import devices
 from .variants import Variant
 
 _FACTORIES = ops.family("""
     rand randn randint randperm normal zeros ones empty empty_strided full arange linspace logspace eye tensor as_tensor
     asarray scalar_tensor tril_indices triu_indices hann_window hamming_window fft_fftfreq fft_rfftfreq
 """)
+# They keep step counts, indices and lengths on the CPU, wherever the data is.
+_CPU_BOOKKEEPERS = ("torch.optim", "torch.utils", "torch.nn.utils.rnn")
 _NAMED_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _LEGACY_TYPES = {"FloatTensor": torch.float32, "HalfTensor": torch.float16, "BFloat16Tensor": torch.bfloat16}
 # Widening their operands would cut a view from its base, or a tensor from its gradient.
@@ -44,11 +47,17 @@ def _follow_device(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
         return func, (args[0], device, *args[2:]), kwargs
     if name in ("numpy", "array") and device.type != "cpu":
         return func, (args[0].cpu(), *args[1:]), kwargs
+    if device.type != "cpu" and name == "pin_memory":  # What would have been pinned is on the device already.
+        return torch.Tensor.contiguous, args[:1], {}
+    if device.type != "cpu" and kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
+    if name == "_pack_padded_sequence":
+        return func, (args[0], args[1].cpu(), *args[2:]), kwargs
     given = kwargs.get("device")
-    if given is not None and str(given) != "meta":
+    if given is not None and str(given) != "meta" and not (str(given) == "cpu" and _called_from(*_CPU_BOOKKEEPERS)):
         return func, args, {**kwargs, "device": device}
     lands_on_cpu = given is None and name in _FACTORIES and device.type != "cpu" and not any(map(is_tensor, args))
-    if lands_on_cpu and not _called_from("torch.optim", "torch.utils"):
+    if lands_on_cpu and not _called_from(*_CPU_BOOKKEEPERS):
         if kwargs.get("generator") is not None:
             return (lambda *a, **k: func(*a, **k).to(device)), args, kwargs
         return func, args, {**kwargs, "device": device}
@@ -56,7 +65,6 @@ def _follow_device(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
 
 
 def _called_from(*packages: str) -> bool:
-    """Optimizers, samplers and gradient scalers keep small tensors of their own, which must be left as they are."""
     frame: Any = sys._getframe()
     while frame.f_globals.get("__name__", "").startswith("tensormagic"):
         frame = frame.f_back
@@ -95,8 +103,10 @@ def redirected(
     if keeps_dtype and args and hasattr(args[0], "__array_interface__"):
         exact = torch.as_tensor(args[0].reshape(-1)[:0].copy())  # NumPy data follows the variant, as inputs do.
         kwargs = {**kwargs, "dtype": variant.dtype_for(exact.dtype)}
-    if floor is not None and not _called_from("torch.amp"):
+    if floor is not None and not _called_from("torch.amp"):  # A gradient scaler needs its own float32.
         func, args, kwargs = _keep_precision(func, name, args, kwargs, floor)
+    if variant.device.type == "lazy":
+        return devices.call_on_lazy(func, name, args, kwargs)
     if variant.autocast and (name in ops.BACKWARDS or floor is variant.wider):
         with torch.autocast(variant.device.type, enabled=False):
             return func(*args, **kwargs)

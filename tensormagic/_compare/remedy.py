@@ -10,6 +10,7 @@ from dataclasses import replace
 from .._describe.facts import dtype_name
 from .._live.autograd import grad_fn_of
 from .._render import words
+from . import devices
 from .blame import Cause
 from .runner import Runner
 from .variant_recorder import Remedy
@@ -30,8 +31,7 @@ class RemedySearch:
         """The advice, and whether a run confirmed it."""
         wider = dtype_name(variant.wider)
         best: tuple[float, Remedy] | None = None
-        can_widen = variant.dtype is not variant.wider or variant.autocast or variant.precision == "tf32"
-        candidates = list(dict.fromkeys(self._candidates(cause))) if can_widen else []
+        candidates = list(dict.fromkeys(self._candidates(cause))) if devices.can_widen(variant) else []
         tried = 0
         for remedy in candidates:
             if self._seconds_left <= 0:

@@ -11,7 +11,7 @@ from .._render.document import Block, Fold, Gallery, Inline, Picture, Span, Tabl
 from .._render.findings import Finding, finding_blocks
 from .._render.report import DISPLAY_ONLY, Report, public_fields
 from .measure import Difference
-from .runner import Timing
+from .timing import Timing
 
 _MOST_POINTS = 30
 
@@ -63,9 +63,8 @@ class CompareReport(Report):
         for v in self.variants:
             common = {"variant": v.label, "dtype": v.dtype, "device": v.device, "status": v.status}
             costs = {"seconds": v.time and v.time.median, "peak_bytes": v.peak_bytes}
-            records += [common | public_fields(d) | costs for d in v.outputs] or [
-                common | {"problem": v.reason} | costs
-            ]
+            results = [public_fields(d) for d in v.outputs] or [{"problem": v.reason}]
+            records += [common | result | costs for result in results]
         return records
 
     def _document(self) -> Sequence[Block]:
@@ -121,12 +120,8 @@ class CompareReport(Report):
 
     def _output_rows(self, name: str, in_full: bool) -> list[list[Inline]]:
         found = [next((d for d in variant.outputs if d.name == name), None) for variant in self.variants]
-        rows: list[list[Inline]] = [
-            [
-                [strong(words.clip(name, 48)), " ", dim(self.outputs[name])],
-                *(d.headline() if d else dim("-") for d in found),
-            ]
-        ]
+        title: Inline = [strong(words.clip(name, 48)), " ", dim(self.outputs[name])]
+        rows = [[title, *(d.headline() if d else dim("-") for d in found)]]
         details = [d.details() if d and in_full else {} for d in found]
         for label in dict.fromkeys(label for each in details for label in each):
             rows.append([dim("  " + label), *(each.get(label, dim("-")) for each in details)])
@@ -147,24 +142,15 @@ class CompareReport(Report):
         lines = sorted({number for variant in self.variants for number in variant.error_by_line})
         if len(lines) > 1:
             curves = [(v.label, [v.error_by_line.get(n) for n in lines]) for v in self.variants if v.error_by_line]
-            pictures.append(
-                Picture(
-                    charts.error_curves(list(map(str, lines)), curves, self.tolerance), "relative error after each line"
-                )
-            )
-        modules = _outer_modules(
-            list(dict.fromkeys(path for variant in self.variants for path in variant.error_by_module))
-        )
+            chart = charts.error_curves(list(map(str, lines)), curves, self.tolerance)
+            pictures.append(Picture(chart, "relative error after each line"))
+        followed = [variant for variant in self.variants if variant.error_by_module]
+        modules = _outer_modules(list(dict.fromkeys(path for variant in followed for path in variant.error_by_module)))
         if len(modules) > 1:
-            curves = [
-                (v.label, [_last_error(v.error_by_module, path) for path in modules])
-                for v in self.variants
-                if v.error_by_module
-            ]
+            curves = [(v.label, [_last_error(v.error_by_module, path) for path in modules]) for v in followed]
             labels = [words.clip(path.partition(".")[2] if path.count(".") > 1 else path, 28) for path in modules]
-            pictures.append(
-                Picture(charts.error_curves(labels, curves, self.tolerance), "relative error after each module")
-            )
+            chart = charts.error_curves(labels, curves, self.tolerance)
+            pictures.append(Picture(chart, "relative error after each module"))
         return pictures
 
 
@@ -177,7 +163,8 @@ def _outer_modules(paths: list[str]) -> list[str]:
         cut = [path for path in cut if not any((parent + ".").startswith(path + ".") for parent in parents)]
         if len(cut) > _MOST_POINTS and len(best) > 3:
             break
-        best = cut if len(cut) > len(best) + (len(best) > 3) * 2 else best
+        if len(cut) > len(best) + (2 if len(best) > 3 else 0):  # Longer labels must bring more than a point or two.
+            best = cut
     return best[: 4 * _MOST_POINTS]
 
 

@@ -28,10 +28,7 @@ class Replay:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.name = internals.aten_name(op)
         self.operands = tensors_of([*args, *kwargs.values()])
-        self.written = _written(op, args, kwargs)
-        # In training, batch norm updates its running statistics without declaring so.
-        is_training_norm = self.name.endswith("batch_norm") and len(args) > 5 and args[5] is True
-        self.statistics = tensors_of(args[3:5]) if is_training_norm else []
+        self.written, self.statistics = written_by(op, args, kwargs), statistics_updated_by(op, args)
         self.changed = self.written + self.statistics
 
     def changes(self, tensor: torch.Tensor) -> bool:
@@ -45,10 +42,12 @@ class Replay:
         supply = iter(values)
         args = substitute(self.args, supply)
         kwargs = {key: substitute(value, supply) for key, value in self.kwargs.items()}
+        if self.name in ("_softmax", "_log_softmax"):
+            args[2] = False  # half_to_float, which only CUDA has.
         is_guard = unguarded and self.name in _GUARDS and self.operands[0].is_floating_point()
         unclamped = values[0].clone() if is_guard else None
         result = in_float64(self.op, args, kwargs)
-        results = _written(self.op, args, kwargs) or tensors_of(result)
+        results = written_by(self.op, args, kwargs) or tensors_of(result)
         if self.statistics:
             results = [*results, *args[3:5]]
         if unclamped is not None:
@@ -156,7 +155,8 @@ class Shadow:
         except (RuntimeError, IndexError):  # No float64 kernel on the CPU, or an index that differs in the twin.
             results = []
         if [r.shape for r in results] != [o.shape for o in outputs]:
-            self.growth.unchecked.add(place.name)
+            if not place.name.startswith("_amp_"):  # A gradient scaler's own bookkeeping.
+                self.growth.unchecked.add(place.name)
             for output in outputs:
                 self.twins.store(output, widened(output, copy=True), place, step.replay.changes(output))
             return
@@ -191,5 +191,11 @@ class Shadow:
         return self._recorder.call and Place(*self._recorder.call, node is not None)
 
 
-def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return tensors_of([args[i] if i < len(args) else kwargs.get(key) for i, key in internals.written_arguments(op)])
+
+
+def statistics_updated_by(op: Any, args: Sequence[Any]) -> list[torch.Tensor]:
+    """In training, batch norm writes to its running statistics without declaring so."""
+    is_training_norm = internals.aten_name(op).endswith("batch_norm") and len(args) > 5 and args[5] is True
+    return tensors_of(args[3:5]) if is_training_norm else []

@@ -7,7 +7,6 @@ the CPU, which also suits devices that have no float64.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import torch
 from .. import _torch_internals as internals
 from .._capture.sites import Site
 from .._live.storage import is_plain
+from .copies import Pairs
 from .float64 import wide_dtype, widened
 
 
@@ -71,15 +71,11 @@ class Twins:
         view = view_like(twin.flat, tensor)
         return widened(view.conj() if tensor.is_conj() else -view if tensor.is_neg() else view)
 
-    def adopt_inputs(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], names: dict[int, str]) -> None:
+    def adopt_inputs(self, pairs: Pairs, names: dict[int, str]) -> None:
         """An input's twin holds its values from before they were cast."""
         for copy, original in pairs:
-            if (
-                is_plain(copy)
-                and is_plain(original)
-                and copy.is_floating_point()
-                and not torch.nn.parameter.is_lazy(copy)
-            ):
+            has_values = is_plain(copy) and is_plain(original) and not torch.nn.parameter.is_lazy(copy)
+            if has_values and copy.is_floating_point():
                 self._adopt(copy, original).input_name = names.get(id(original), "an input")
 
     def _adopt(self, copy: torch.Tensor, original: torch.Tensor) -> Twin:
@@ -89,7 +85,7 @@ class Twins:
             flat = _whole_storage(original)[start : start + length]
             return self._attach(copy, Twin(widened(flat, copy=True)) if start else Twin(flat, borrowed=True))
         twin = self.writable(copy, None)
-        view_like(twin.flat, copy).copy_(original.detach())
+        view_like(twin.flat, copy).copy_(widened(original))
         return twin
 
     def writable(self, tensor: torch.Tensor, place: Place | None) -> Twin:

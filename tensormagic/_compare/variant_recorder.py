@@ -17,7 +17,7 @@ from .._capture.recorder import Recorder
 from .._capture.sites import Locator, Site
 from .._live.autograd import grad_fn_of, leaf_of, nodes_behind
 from .._live.walk import is_tensor
-from . import devices
+from . import devices, flags
 from .redirect import map_arguments, redirected
 from .variants import Variant
 
@@ -46,7 +46,7 @@ class VariantRecorder(Recorder):
         self.failed: tuple[str, Site, list[float]] | None = None  # With the constants that it was given.
         self.assigned: float | None = None  # The number that the running call assigns to elements.
         self.ran_backward = False
-        self.unfuse_rnns = False
+        self.avoids_fused_kernels = False
         self.on_constant: Callable[[torch.Tensor, Any], None] = lambda tensor, data: None
         self.on_failure: Callable[[list[torch.Tensor]], None] = lambda operands: None
         self._variant = variant
@@ -68,6 +68,8 @@ class VariantRecorder(Recorder):
             self.failed = name, site, [float(a) for a in given if type(a) in (int, float) and abs(a) < 1e308]
             self.on_failure([a for a in given if is_tensor(a)])
             raise
+        if self._variant.device.type == "lazy" and is_tensor(result):
+            result = internals.lazy_tensor_with_views(result)
         if name in ("svd", "linalg_svd", "linalg_eigh"):
             return _with_agreed_signs(name, result)
         if name in ops.CONSTRUCTORS and args and not is_tensor(args[-1]):
@@ -77,13 +79,13 @@ class VariantRecorder(Recorder):
     def _surroundings(
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> contextlib.AbstractContextManager[Any]:
-        if name in ops.BACKWARDS and self._variant.device.type == "lazy":
-            return internals.without_dispatch_modes()  # Its backward does not survive a dispatch mode.
-        if name == "lstm" and self.unfuse_rnns:
-            return devices.without_fused_rnns()
+        if self._variant.device.type == "lazy" and (name in ops.BACKWARDS or name in ("setitem", "getitem")):
+            return internals.without_dispatch_modes()  # The views that these make do not survive a dispatch mode.
         attention_dropout = name == "scaled_dot_product_attention" and kwargs.get("dropout_p", args[4:5] and args[4])
         if attention_dropout or (name == "multi_head_attention_forward" and kwargs.get("training") and args[10]):
             return sdpa_kernel(SDPBackend.MATH)  # Fused attention draws its dropout where we cannot share it.
+        if self.avoids_fused_kernels:
+            return devices.without_fused_kernels(name, self._variant.device)
         return contextlib.nullcontext()
 
     def _with_remedy(self, func: Any, name: str, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -92,11 +94,8 @@ class VariantRecorder(Recorder):
         if name == "backward" and remedy.loss_scale != 1 and is_tensor(args[0]):
             return self._scaled_backward(func, args, kwargs, remedy.loss_scale)
         if remedy.covers(site):
-            torch.set_default_dtype(variant.wider)
-            try:
+            with flags.widened_defaults(variant):
                 return redirected(func, name, args, kwargs, variant, variant.wider)
-            finally:
-                torch.set_default_dtype(variant.dtype)
         try:
             return redirected(func, name, args, kwargs, variant, None)
         except RuntimeError:

@@ -22,7 +22,7 @@ from .tensor import TensorDescription, describe_tensor
 
 _MOST_TROUBLED, _MOST_SCANNED = 5, 200_000_000
 _FEW = 4
-_ROW_BYTES, _ROW_MARKUP = 390, 270  # What a row may take on average, and what its tags take.
+_ROW_BYTES, _ROW_MARKUP = 390, 290  # What a row may take on average, and what its tags take.
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +52,7 @@ class ContainerDescription(Report):
         headline = line(
             [strong(self.type), f" with {total}"], dim("each below: " + ", ".join(common)) if common else ""
         )
-        blocks: list[Block] = [headline, Table("sll", rows, terse=True)]
+        blocks: list[Block] = [headline, Table("ssl", rows, terse=True)]
         if self.count > len(rows):
             blocks.append(line(dim(f"... {self.count - len(rows):,} more; tm.describe(...).to_frame() lists them")))
         if self.printed:

@@ -52,12 +52,8 @@ def _leading_ops(gap: Sequence[Node], following: Sequence[Node]) -> int:
     if gap and gap[-1].op in _VIEWS and any(op.op in _PRODUCTS and gap[-1].id in op.inputs for op in following):
         return 1
     names = [op.op for op in gap[-8:]]
-    if (
-        following
-        and following[0].op == "mul"
-        and "pow" in names
-        and _NORMALISING.issuperset(names[names.index("pow") :])
-    ):
+    ends_in_a_norm = "pow" in names and _NORMALISING.issuperset(names[names.index("pow") :])
+    if ends_in_a_norm and following and following[0].op == "mul":
         return len(names) - names.index("pow")
     return 0
 

@@ -34,7 +34,7 @@ _COLUMN = {
     "s": _CELL + "text-align:left;white-space:pre",
     "r": _CELL + "text-align:right;white-space:nowrap",
 }
-_TERSE_CELL = "text-align:left;padding:0 14px 0 0"
+_TERSE_COLUMN = {"l": "text-align:left;padding:0", "s": "text-align:left;padding:0 14px 0 0;white-space:pre"}
 _PRE = "margin:2px 0;padding:0;background:none;font-family:inherit;font-size:inherit;white-space:pre;overflow-x:auto"
 
 
@@ -99,13 +99,12 @@ def _table(table: Table) -> str:
 
 
 def _terse_table(table: Table) -> str:
-    body = "".join(
-        '<tr style="background:none">'
-        + "".join(f'<td style="{_TERSE_CELL}">{_terse(cell)}</td>' for cell in cells)
-        + "</tr>"
-        for cells in table.rows
-    )
-    return f'<div style="overflow-x:auto"><table style="{_TABLE}">{body}</table></div>'
+    def row(cells: Sequence[Inline]) -> str:
+        pairs = zip(cells, table.columns, strict=True)
+        inner = "".join(f'<td style="{_TERSE_COLUMN[kind]}">{_terse(cell)}</td>' for cell, kind in pairs)
+        return f'<tr style="background:none">{inner}</tr>'
+
+    return f'<div style="overflow-x:auto"><table style="{_TABLE}">{"".join(map(row, table.rows))}</table></div>'
 
 
 def _terse(inline: Inline) -> str:

@@ -24,13 +24,10 @@ class Cut(NamedTuple):
 
 def cut_at(value: Value) -> Cut | None:
     op = value.op
-    if (
-        op is None
-        or op.name == "grad"
-        or op.name.endswith("_like")
-        or (op.name.startswith("new_") and op.name != "new_tensor")
-    ):
+    if op is None or op.name == "grad":
         return None
+    if op.name.endswith("_like") or (op.name.startswith("new_") and op.name != "new_tensor"):
+        return None  # They take only the shape or dtype of their operand.
     # `torch.tensor(x, requires_grad=True)` requires grad, but as a new leaf.
     if value.meta.requires_grad and op.name != "tensor":
         return None

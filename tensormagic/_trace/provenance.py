@@ -63,13 +63,15 @@ def origin_of_values(value: Value) -> Value:
 
 
 def origin_of_dimension(value: Value, dim: int, wanted: int | None = None) -> Value:
-    """The value in which this dimension got its size, or took the place of one that had the `wanted` size."""
+    """The value in which this dimension got its size, or missed its chance to have the `wanted` one."""
     dim = dim - len(value.shape) if dim >= 0 else dim  # Counted from the right, as broadcasting does.
     for _ in range(_MOST_STEPS):
         if value.op is None or (source := _dimension_source(value, value.op, dim)) is None:
             break
         before, position = source[0].shape, dim + len(value.shape)
         if len(before) > len(value.shape) and before[position] == wanted and value.op.name not in _LAYERS:
+            break
+        if would_join_to(value, dim, wanted):
             break
         value, dim = source
     return value
@@ -89,6 +91,12 @@ def _dimension_source(value: Value, op: Op, dim: int) -> tuple[Value, int] | Non
         if parent.shape[: position + 1] == value.shape[: position + 1]:
             return parent, position - len(parent.shape)
     return None
+
+
+def would_join_to(value: Value, dim: int, wanted: int | None) -> bool:
+    """Whether the `cat` that made a value would have given the wanted size, had it joined along `dim`."""
+    parts = value.parents if made_by(value, {"cat"}) else ()
+    return bool(parts) and sum(part.shape[dim] for part in parts if len(part.shape) == len(value.shape)) == wanted
 
 
 def made_by(value: Value, names: frozenset[str] | set[str]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,6 +49,12 @@ class Value:
     @property
     def parents(self) -> tuple[Value, ...]:
         return self.op.inputs if self.op else ()
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it requires grad in its own right, as far as the cell shows."""
+        is_computed = any(parent.meta.requires_grad for parent in self.parents)
+        return self.meta.requires_grad and (self.is_parameter or not is_computed)
 
 
 @dataclass(slots=True, eq=False)
@@ -98,13 +104,13 @@ class Failure:
     holders: tuple[str, ...] | None = None  # The largest, if it ran out of memory.
 
 
-def ancestors(*values: Value, most: int = 2_000) -> Iterator[Value]:
-    """The values and everything they were computed from, nearest first."""
+def ancestors(*values: Value, most: int = 2_000, stop: Callable[[Value], bool] | None = None) -> Iterator[Value]:
+    """The values and everything they were computed from, nearest first, but nothing behind a `stop`."""
     queue = list(dict.fromkeys(values))
     seen = set(queue)
     for value in queue:
         yield value
-        for parent in value.parents:
+        for parent in () if stop and stop(value) else value.parents:
             if parent not in seen and len(seen) < most:
                 seen.add(parent)
                 queue.append(parent)

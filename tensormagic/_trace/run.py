@@ -101,7 +101,10 @@ class Run:
     def bound_on(self, line: int) -> str:
         """What a line binds, such as `loss` or `values, indices`, or nothing."""
         statement = self.statements.get(line)
-        return ", ".join(name for name, _ in statement.targets[:3]) if statement else ""
+        if statement is None:
+            return ""
+        targets = statement.targets[-1:] if statement.is_one_line_loop else statement.targets
+        return ", ".join(name for name, _ in targets[:3])
 
     def name(self, value: Value) -> str:
         """The user's words for a value: its variable, or else the expression that made it."""
@@ -110,7 +113,14 @@ class Run:
             return name
         if value.op is None:
             return value.meta.signature
-        return value.op.site.expression or value.op.name
+        site, failed = value.op.site, self.failure.op.site if self.failure else None
+        if (
+            failed
+            and site.module not in ("", failed.module)
+            and (site.code, site.offset) == (failed.code, failed.offset)
+        ):
+            return f"output of {site.module}"  # The call that the user typed never returned.
+        return site.expression or value.op.name
 
 
 class Check:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import FrameType
@@ -126,11 +125,7 @@ class TraceSession:
             run.failure = None
         if error is not None:
             run.failure = run.failure or self._run.guarded(read_refusal, error, run)
-            cell = run.locator.cell
-            steps = traceback.walk_tb(error.__traceback__)
-            lines = [
-                n for frame, n in steps if frame.f_code.co_filename == cell.filename and cell.first <= n <= cell.last
-            ]
+            lines = run.locator.cell.lines_in(error)
             run.error_line = lines[-1] if lines else None
             raised_in = run.statements.get(lines[0]) if lines else None
             report.error = f"{type(error).__name__}: {words.clip(str(error), 300)}"

@@ -21,6 +21,8 @@ from . import (
 )
 from .aliased_writes import AliasedWrites
 from .broadcast import AccidentalBroadcast
+from .device_indices import DeviceIndices
+from .flat_ops import FlatOps
 from .float64 import SilentFloat64
 from .integer_wrap import IntegerWrap
 from .kept_graphs import KeptGraphs
@@ -53,6 +55,7 @@ ERROR_RULES: tuple[Callable[[Failure, Run], Finding | None], ...] = (
 
 # Findings of equal severity are listed in this order, so causes come before their symptoms.
 CHECKS: tuple[type[Check], ...] = (
+    DeviceIndices,
     SavedTensors,
     AccidentalBroadcast,
     IntegerWrap,
@@ -61,6 +64,7 @@ CHECKS: tuple[type[Check], ...] = (
     NumpyWrites,
     LiveSnapshots,
     LostGradients,
+    FlatOps,
     StaleGradients,
     NonFinite,
     KeptGraphs,

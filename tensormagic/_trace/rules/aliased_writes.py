@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -119,7 +120,7 @@ class AliasedWrites(Check):
             why = f"`{run.name(expanded)}` is expanded, so every repeat of those elements changed too"
             fix = "use `.repeat(...)` or `.clone()`, so that each repeat has its own memory"
             write.warn(why, fix, site_of(expanded))
-        elif repeated and (container in typed or self._site_that_filled(container)):
+        elif repeated and (container in typed or self._was_meant_to_differ(container, target_name, site)):
             write.victims = [sharer.found.name for sharer in repeated]
             fix = "store a separate tensor in each entry: make each one afresh, or `.detach().clone()` it"
             write.warn(f"those entries of `{container}` are all one tensor", fix, self._site_that_filled(container))
@@ -142,12 +143,21 @@ class AliasedWrites(Check):
         mutated, namespace = self.run.statement.mutated if self.run.statement else [], self.run.namespace()
         return [name for name, node in mutated if type(resolve(node, namespace)) is not ModuleType]
 
-    def _site_that_filled(self, name: str) -> Site | None:
+    def _was_meant_to_differ(self, container: str, written: str, site: Site) -> bool:
+        """A log of one tensor is a mistake. `[pad] * 3` written through `pad`, or a list of tied weights, is not."""
+        if self._statement_that_grew(container):
+            return True
+        built = self.run.statement_that_set(container)
+        return built is not None and written not in built.reads and not site.in_optimizer
+
+    def _statement_that_grew(self, name: str) -> Statement | None:
         run = self.run
-        ran = [s for s in run.statements.values() if run.table.runs_of(s) and s is not run.statement]
-        grown = [s for s in ran if name in dict(s.mutated) and any(word in s.source for word in (".append", ".extend"))]
-        statement = grown[-1] if grown else run.statement_that_set(name)
-        return run.locator.line_site(statement.line) if statement else None
+        ran = (s for s in reversed(list(run.statements.values())) if run.table.runs_of(s) and s is not run.statement)
+        return next((s for s in ran if name in dict(s.mutated) and re.search(r"\.(append|extend)\(", s.source)), None)
+
+    def _site_that_filled(self, name: str) -> Site | None:
+        statement = self._statement_that_grew(name) or self.run.statement_that_set(name)
+        return self.run.locator.line_site(statement.line) if statement else None
 
     def _notice_self_comparison(self, op: Op) -> None:
         """Comparing a tensor with its "old" self shows that the old one was meant to be a copy."""
@@ -210,15 +220,12 @@ def _is_bookkeeping(sharer: Sharer, op: Op) -> bool:
 def _repeated_in_a_container(sharers: list[Sharer]) -> list[Sharer]:
     groups: dict[tuple[int, Any], list[Sharer]] = {}
     for sharer in sharers:
-        parent = sharer.found.parent
-        if (
-            parent
-            and type(parent.value) in (list, dict)
-            and not any(is_module(step.value) for step in parent.lineage())
-        ):
-            is_weight = type(sharer.found.value) is torch.nn.Parameter and type(parent.value) is dict
-            if not is_weight and not is_array(sharer.found.value):
-                groups.setdefault((id(parent.value), sharer.region), []).append(sharer)
+        value, parent = sharer.found.value, sharer.found.parent
+        if parent is None or type(parent.value) not in (list, dict) or is_array(value):
+            continue
+        is_tied_weight = type(value) is torch.nn.Parameter and type(parent.value) is dict
+        if not is_tied_weight and not any(is_module(step.value) for step in parent.lineage()):
+            groups.setdefault((id(parent.value), sharer.region), []).append(sharer)
     return next((group for group in groups.values() if len(group) > 1), [])
 
 

@@ -63,12 +63,14 @@ class AccidentalBroadcast(Check):
                 run = self.run
                 grown = torch.broadcast_shapes(column.shape, vector.shape)
                 result = f" while computing `{name}`" if (name := run.bound_on(op.site.line)) else ""
+                unit = "element" if len(vector.shape) == 1 else "sample"
                 message = (
                     f"{op.site.words} broadcasts {shaped(column, run)} against {shaped(vector, run)} to "
-                    f"{words.shape(grown)}{result}, which pairs every element with every other"
+                    f"{words.shape(grown)}{result}, which pairs every {unit} with every other"
                 )
                 extra = max(dim for dim, size in enumerate(column.shape) if size == 1)
-                fix = f"match the shapes with `{receiver(column, run)}.squeeze({extra})`; "
+                fix = f"match the shapes with `{receiver(column, run)}.squeeze({extra})` "
+                fix += f"or `{receiver(vector, run)}.unsqueeze({extra})`; "
                 fix += "if all pairs are meant, say so with `[:, None]`"
                 steps = [
                     *made_in_order(origin_of_shape(column), vector),
@@ -91,10 +93,16 @@ class AccidentalBroadcast(Check):
         if spelled_out and origin.op and origin.op.site.source_line == op.site.source_line:
             return None
         if spelled_out or origin.op is None or not origin.op.inputs:
-            if fate == "scalar" and (not spelled_out or op.name in ("sub", "eq", "ne")):
+            if fate == "scalar" and (not spelled_out or op.name in ("sub", "eq", "ne") or self._is_the_loss(op)):
                 return "warning"
             return None if spelled_out else "note"
         return "warning"
+
+    def _is_the_loss(self, op: Op) -> bool:
+        """The mean of an outer product is just the product of two means, so nobody trains on one."""
+        totals = (v for backward in self.run.backwards for v in ancestors(*backward.inputs[:1], most=20))
+        terms = (total.parents[0] for total in totals if made_by(total, {"sum", "mean"}) and not total.shape)
+        return any(term.op is op and not term.name for term in terms)
 
     def _fate(self, start: Op, column: Value) -> str:
         """What became of the result: used as a "matrix", reduced straight to a "scalar", or "" for neither.
@@ -102,7 +110,7 @@ class AccidentalBroadcast(Check):
         It was a "target" if, on its way to a scalar, it was measured against a model's column of predictions.
         """
         assert start.result is not None
-        size, derived, is_target = math.prod(start.result.shape), {start}, False
+        size, derived, is_target, fate = math.prod(start.result.shape), {start}, False, ""
         crossed = {crossing for crossing, _, _ in self._crossings.values()}
         for op in self.run.history.ops:
             if not start.index < op.index < start.index + _FOLLOWED_OPS:
@@ -120,9 +128,11 @@ class AccidentalBroadcast(Check):
                 predictions = [v for v in op.inputs if v.shape == column.shape and v.meta.requires_grad]
                 is_target |= any(not made_by(origin_of_shape(v), {"getitem"}) for v in predictions)
             if left == 1:
-                return "target" if is_target and not start.result.requires_grad else "scalar"
-            derived.add(op)
-        return ""
+                fate = "target" if is_target and not start.result.requires_grad else "scalar"
+            elif left:
+                fate = ""  # As in `k / k.sum()`, the scalar was not the end of it.
+                derived.add(op)
+        return fate
 
     def _check_dropped_dimension(self, call: LiveCall) -> None:
         """`p / p.sum(dim=1)` raises no error when p is square, but divides along the wrong dimension."""

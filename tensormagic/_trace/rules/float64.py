@@ -8,8 +8,8 @@ import torch
 
 from ..._capture import ops
 from ..._render.findings import Finding, Severity
-from ..provenance import origin_of_dtype
-from ..records import Op, Value
+from ..provenance import follow, made_by, origin_of_dtype
+from ..records import Op, Value, ancestors
 from ..run import Check, LiveCall, Run
 from ..story import finding, made, site_of
 
@@ -34,6 +34,8 @@ class SilentFloat64(Check):
         if narrow is None:
             return
         wide = next((value for value in op.inputs if value.meta.dtype is torch.float64), None)
+        if _is_identity(narrow) or (wide and any(_is_wide_weight(v) for v in ancestors(wide, most=50))):
+            return  # A jitter term, or a model that was made float64 on purpose.
         origin = origin_of_dtype(wide) if wide else Value(op.result, None, 0, "a NumPy array")
         if origin.op is None or not _was_asked_for(origin.op):
             self._promotions.setdefault(site_of(origin) or origin.name, (op, narrow, wide or origin, origin))
@@ -41,25 +43,41 @@ class SilentFloat64(Check):
     def findings(self) -> Iterable[Finding]:
         run = self.run
         for op, narrow, wide, origin in self._promotions.values():
-            result = f", and `{name}` with it" if (name := run.bound_on(op.site.line)) else ""
+            heirs = [v for _, v in run.history.live() if v.name and _is_heir(v, op)]
+            name = run.bound_on(op.site.line)
+            result = f", and `{name}` with it" if any(heir.name == name for heir in heirs) else ""
             message = (
                 f"`{run.name(wide)}` is float64, so {op.site.words} promotes `{run.name(narrow)}` to float64{result}"
             )
             if origin.op:
-                message += f". The float64 comes from NumPy on {origin.op.site.words}" + (
-                    f", in `{origin.name}`" if origin.name else ""
-                )
+                holder = f", in `{origin.name}`" if origin.name else ""
+                message += f". The float64 comes from NumPy on {origin.op.site.words}{holder}"
             # A float64 tensor from an earlier cell may well be a reference that is meant to be precise.
-            severity: Severity = "warning" if origin.op or narrow.meta.requires_grad else "note"
+            is_stray = origin.op or narrow.meta.requires_grad
+            severity: Severity = "warning" if is_stray and self._lasts(op, heirs) else "note"
             fix = "convert it once with `.float()`; float64 doubles the memory, and is slow on most GPUs"
-            yield finding(
-                "float64_promotion",
-                severity,
-                site_of(origin) or op.site,
-                message,
-                fix,
-                [made(origin), (op.site, "promoted")],
-            )
+            steps = [made(origin), (op.site, "promoted")]
+            yield finding("float64_promotion", severity, site_of(origin) or op.site, message, fix, steps)
+
+    def _lasts(self, promotion: Op, heirs: list[Value]) -> bool:
+        """Whether float64 stays in a result or in training, and is not just cast back or handed to NumPy."""
+        history = self.run.history
+        exported = {v for op in history.ops if op.name in ("numpy", "array") for v in ancestors(*op.inputs, most=8)}
+        losses = ancestors(*(value for op in self.run.backwards for value in op.inputs[:1]))
+        is_trained = any(site_of(value) is promotion.site for value in losses)
+        return is_trained or any(not heir.used and heir not in exported for heir in heirs)
+
+
+def _is_heir(value: Value, promotion: Op) -> bool:
+    return value.meta.dtype is torch.float64 and any(site_of(v) is promotion.site for v in ancestors(value, most=200))
+
+
+def _is_wide_weight(value: Value) -> bool:
+    return value.meta.dtype is torch.float64 and value.is_leaf
+
+
+def _is_identity(value: Value) -> bool:
+    return made_by(follow(value, lambda child, parent: len(child.parents) == 1), {"eye"})
 
 
 def _was_asked_for(op: Op) -> bool:

@@ -17,6 +17,7 @@ from ..run import Run
 from ..story import callee, explain, shaped
 
 _BY_DIM = {"gather", "scatter", "scatter_add", "index_select", "index_add", "index_fill", "index_copy", "select"}
+LOOKUPS = _BY_DIM | ops.CLASS_LOSSES | {"embedding", "one_hot", "getitem", "setitem"}
 
 
 def out_of_range(failure: Failure, run: Run) -> Finding | None:

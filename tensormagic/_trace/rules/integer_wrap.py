@@ -101,8 +101,14 @@ class IntegerWrap(Check):
         derived = {start.site}
         for op in self.run.history.ops:
             if any(value.op and value.op.site in derived for value in op.inputs):
-                if op.name.removesuffix("_") in _MODULAR:
+                if _undoes_wrapping(op):
                     return True
                 if op.result and op.result.dtype in _INTEGERS:
                     derived.add(op.site)
         return False
+
+
+def _undoes_wrapping(op: Op) -> bool:
+    name = op.name.removesuffix("_")
+    is_masked = name in ("mul", "setitem", "masked_fill") and any(v.meta.dtype is torch.bool for v in op.inputs)
+    return name in _MODULAR or is_masked or (name == "view" and isinstance(op.argument(1), torch.dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ..._capture import ops
@@ -14,7 +15,7 @@ from ..provenance import made_by
 from ..records import Value, ancestors
 from ..run import Check, LiveCall, Run
 from ..statements import Statement
-from ..story import finding, receiver
+from ..story import finding, receiver, site_of
 
 _FEWEST_STEPS = 3
 
@@ -23,12 +24,16 @@ class KeptGraphs(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._backward_count = 0
+        self._builds_on_gradients = False
 
     def watches(self, name: str, writes: bool) -> bool:
         return name in ops.BACKWARDS
 
     def after(self, call: LiveCall) -> None:
-        self._backward_count += 1
+        if call.op.argument(-1, "create_graph"):
+            self._builds_on_gradients = True
+        else:
+            self._backward_count += 1
 
     def findings(self) -> Iterable[Finding]:
         run = self.run
@@ -37,17 +42,21 @@ class KeptGraphs(Check):
         namespace = run.namespace()
         trained = set(ancestors(*(value for op in run.backwards for value in op.inputs[:1]), most=50_000))
         for statement in dict.fromkeys(run.statements.values()):
-            steps = run.table.runs_of(statement)
-            if steps < _FEWEST_STEPS or statement.is_header:
+            if run.table.runs_of(statement) < _FEWEST_STEPS or statement.is_header:
                 continue
             for name, node in dict([*statement.targets, *statement.mutated]).items():
                 kept = self._kept_by(resolve(node, namespace), statement)
-                if kept and not self._is_needed(*kept, trained) and (severity := self._severity(kept[1], trained)):
-                    added, site = run.name(kept[1]), run.locator.line_site(statement.line)
-                    message = f"`{name}` collects `{added}` with its graph on line {statement.line}, "
-                    message += f"so the graphs of all {steps:,} steps stay alive"
-                    fix = f"collect `{receiver(kept[1], run)}.{'detach' if kept[1].shape else 'item'}()`"
-                    yield finding("graph_kept_alive", severity, site, message, fix, [(site, "grows every step")])
+                if kept and not self._is_needed(*kept, trained) and (severity := self._severity(*kept, trained)):
+                    yield self._finding(statement, name, kept[1], severity)
+
+    def _finding(self, statement: Statement, holder: str, added: Value, severity: Severity) -> Finding:
+        run, site = self.run, self.run.locator.line_site(statement.line)
+        if run.name(added).startswith(holder + "["):  # The expression says more than the holder's own index.
+            added = replace(added, name=None)
+        message = f"`{holder}` collects `{run.name(added)}` with its graph on line {statement.line}, "
+        message += f"so the graphs of all {run.table.runs_of(statement):,} steps stay alive"
+        fix = f"collect `{receiver(added, run)}.{'detach' if added.shape else 'item'}()`"
+        return finding("graph_kept_alive", severity, site, message, fix, [(site, "grows every step")])
 
     def _kept_by(self, holder: Any, statement: Statement) -> tuple[Value, Value] | None:
         """The holder's newest tensor that has a graph, and what the last step added."""
@@ -66,14 +75,21 @@ class KeptGraphs(Check):
     def _is_needed(self, newest: Value, added: Value, trained: set[Value]) -> bool:
         """Whether a backward ran through the collection as a whole, and not just through its last member."""
         if newest is not added:
-            return newest in trained
+            return any(site_of(value) is site_of(newest) for value in trained)
         gathered = (v for v in trained if v.op and v.op.name in ("stack", "cat", "add", "add_") and newest in v.parents)
         return newest in trained and (self._backward_count < _FEWEST_STEPS or bool(newest.shape) or any(gathered))
 
-    def _severity(self, added: Value, trained: set[Value]) -> Severity | None:
-        if self._backward_count >= _FEWEST_STEPS and not trained.isdisjoint(ancestors(added, most=8)):
+    def _severity(self, newest: Value, added: Value, trained: set[Value]) -> Severity | None:
+        computed = [v for v in ancestors(added, most=8) if v.meta.requires_grad and not v.is_leaf]
+        if self._backward_count >= _FEWEST_STEPS and not trained.isdisjoint(computed):
             return "warning"  # Each step's backward is over, so nothing can use these graphs.
-        if self._backward_count:
+        if newest is not added and newest.shape and not made_by(newest, {"cat"}):
+            return None  # A sum of vectors is more often part of a model than a log.
+        if self._builds_on_gradients:
+            return "note"
+        if self._backward_count < _FEWEST_STEPS and any(
+            added.op and op.index > added.op.index for op in self.run.backwards
+        ):
             return None
         calls = {
             v.op for v in ancestors(added) if v.op and v.op.site.module and v.meta.requires_grad and not v.is_parameter
@@ -92,9 +108,9 @@ def _last_added(total: Value) -> Value | None:
         # The total before this step was made by this same op, and perhaps scaled since.
         scaled = before.parents if made_by(before, {"mul", "div"}) else ()
         is_total = any(v.op and v.op.site is op.site for v in (before, *scaled))
-        is_state = before.shape and op.name != "cat"  # x = x + f(x) is a computation, not a log.
         added = op.inputs[position - 1]
-        if is_total and not is_state and added.meta.requires_grad and before not in ancestors(added):
+        is_state = before in ancestors(added)  # x = x + f(x) is a computation, not a log.
+        if is_total and added.meta.requires_grad and not is_state:
             computed = (v for v in ancestors(added, most=4) if v.op and v.meta.requires_grad and not v.is_parameter)
             return next((v for v in computed if v.name), added)
     return None

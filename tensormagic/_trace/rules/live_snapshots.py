@@ -54,7 +54,7 @@ class LiveSnapshots(Check):
     def _was_meant_to_keep(self, name: str, taken: Statement, stepper: _Stepper) -> bool:
         """A dict that is saved at once, or read at every step as an average does, may well be live."""
         table = self.run.table
-        readers = [s for s in self.run.statements.values() if name in s.reads and table.runs_of(s) and s is not taken]
+        readers = [s for s in self.run.statements.values() if name in s.reads and table.runs_of(s)]
         read_later = any(
             table.last_turn_of(s) > stepper.last_turn and table.runs_of(s) < stepper.steps for s in readers
         )

@@ -23,7 +23,7 @@ class LostWrites(Check):
 
     def after(self, call: LiveCall) -> None:
         op = call.op
-        copy = self.run.temporary_behind(op.inputs[0]) if op.site.in_cell else None
+        copy = self.run.temporary_behind(op.inputs[0]) if op.site.in_cell and op.site.is_assignment else None
         if copy and copy.op and copy.op.site.in_cell and copy.op.effect == "copy" and copy.parents:
             self._copies[op.site] = copy
 

@@ -53,7 +53,7 @@ class NonFinite(Check):
         return f"has {poison}" if origin and origin.site and (poison := poison_left_in(tensor)) else ""
 
     def before(self, call: LiveCall) -> None:
-        self._reach(call.op.inputs[:1], call.tensors, "the loss")
+        self._reach(call, "the loss")
         self._backward.start(call.nodes())
 
     def failed(self, call: LiveCall) -> None:
@@ -72,7 +72,7 @@ class NonFinite(Check):
             for tensor in call.outputs:
                 self._check(call, tensor)
         if self._tainted and (op.name in ops.ESCAPES or op.name in _DECISIONS):
-            self._reach(op.inputs[:1], call.tensors, "a result", only_nan=op.name != "item")
+            self._reach(call, "a result", only_nan=op.name != "item")
 
     def _check(self, call: LiveCall, output: torch.Tensor) -> None:
         op = call.op
@@ -134,8 +134,11 @@ class NonFinite(Check):
     def _made_here(self, call: LiveCall, output: torch.Tensor, poison: str) -> Origin:
         op, name = call.op, call.op.name.removesuffix("_")
         operands = [(self.run.name(v), t) for t, v in zip(call.tensors, op.inputs, strict=True) if t is not output]
-        story = f"`{op.site.expression}` on {op.site.words} makes {poison}"
-        return Origin(op.site, poison, story + offending_inputs(name, output, poison, operands), fix_for(name))
+        with internals.unobserved():
+            is_negative = poison == "inf" and not output.isposinf().any()
+        story = f"`{op.site.expression}` on {op.site.words} makes {'-inf' if is_negative else poison}"
+        story += offending_inputs(name, output, poison, operands)
+        return Origin(op.site, poison, story, fix_for(name), is_log_of_zero=is_negative and name.startswith("log"))
 
     def _met_first_here(self, op: Op, tensor: torch.Tensor, value: Value, poison: str) -> Origin:
         if made_by(value, {"grad"}) and value.parents and (bad := self._bad_gradients.get(value.parents[0].memory)):
@@ -155,13 +158,12 @@ class NonFinite(Check):
         self._tainted[value.memory] = origin
         return origin
 
-    def _reach(
-        self, values: Iterable[Value], tensors: Iterable[torch.Tensor], what: str, only_nan: bool = False
-    ) -> None:
-        for value, tensor in zip(values, tensors, strict=False):
-            origin = self._tainted.get(value.memory)
-            poison = poison_left_in(tensor) if origin and origin not in self._reached else ""
-            if origin and (poison == "NaN" or (poison and not only_nan)):
+    def _reach(self, call: LiveCall, what: str, only_nan: bool = False) -> None:
+        """The call's first operand counts as an outcome of the cell."""
+        value = call.op.inputs[0] if call.op.inputs else None
+        if value and (origin := self._tainted.get(value.memory)) and origin not in self._reached:
+            poison = poison_left_in(call.tensors[0])
+            if poison == "NaN" or (poison and not only_nan):
                 self._reached[origin] = f"`{value.name}`" if value.name else what
 
     def _after_backward(self, call: LiveCall) -> None:
@@ -176,30 +178,41 @@ class NonFinite(Check):
         self._backward.stop()
 
     def findings(self) -> Iterable[Finding]:
-        run, fatal = self.run, None
-        live = run.history.live() if self._tainted else []
-        if run.failure:
-            for tensor, value in live:
-                origin = self._tainted.get(value.memory) if value in run.failure.op.inputs else None
-                if origin and poison_left_in(tensor) == "NaN":
-                    fatal = origin
-                    self._reached.setdefault(origin, f"`{run.name(value)}`")
+        run = self.run
+        live = [(t, v) for t, v in run.history.live() if v.memory in self._tainted] if self._tainted else []
+        fatal = None
+        for tensor, value in live:
+            if run.failure and value in run.failure.op.inputs and poison_left_in(tensor) == "NaN":
+                fatal = self._tainted[value.memory]
+                self._reached.setdefault(fatal, f"`{run.name(value)}`")
         for reference, origin in self._bad_gradients.values():
             leaf = reference()
             if leaf is not None and leaf.grad is not None and poison_left_in(leaf.grad) and not self._scaler_in_use:
                 self._reached.setdefault(origin, f"`{run.name(run.history.value_of(leaf))}.grad`")
-        results = [(tensor, value) for tensor, value in live if value.op and not value.used and value.name]
-        self._reach([value for _, value in results], [tensor for tensor, _ in results], "a result")
+        perhaps_meant: dict[Origin, str] = {}
+        for tensor, value in live:
+            if value.op and not value.used and value.name and poison_left_in(tensor):
+                origin = self._tainted[value.memory]
+                is_mask = origin.is_log_of_zero and _may_be_logarithms(tensor)
+                (perhaps_meant if is_mask else self._reached).setdefault(origin, f"`{value.name}`")
         # Once one NaN is loose, later ones are its echoes.
-        for origin, reached in [(o, what) for o, what in self._reached.items() if o.site][:1]:
-            assert origin.site is not None
-            name = run.bound_on(origin.site.line)
-            result = f", while computing `{name}`" if name and f"`{name}`" not in origin.story + reached else ""
-            turned = f" turns into NaN on {origin.became_nan.words} and" if origin.became_nan else ""
-            message = f"{origin.story}{result}. It{turned} reaches {reached}"
-            severity: Severity = "error" if origin is fatal and self._fails_on_nan() else "warning"
-            steps = [(origin.site, f"first {origin.poison}"), (origin.became_nan, "NaN")]
-            yield finding("non_finite", severity, origin.site, message, origin.fix, steps)
+        for origin, reached in self._reached.items():
+            if origin.site:
+                return [
+                    self._finding(origin, reached, "error" if origin is fatal and self._fails_on_nan() else "warning")
+                ]
+        return [self._finding(origin, reached, "note") for origin, reached in perhaps_meant.items()][:1]
+
+    def _finding(self, origin: Origin, reached: str, severity: Severity) -> Finding:
+        name = self.run.bound_on(origin.site.line) if origin.site else ""
+        result = f", while computing `{name}`" if name and f"`{name}`" not in origin.story + reached else ""
+        turned = f" turns into NaN on {origin.became_nan.words} and" if origin.became_nan else ""
+        message = f"{origin.story}{result}. It{turned} reaches {reached}"
+        fix = f"if that is not meant, {origin.fix}" if severity == "note" else origin.fix
+        if origin.is_in_backward and reached.endswith(".grad`"):
+            fix = "give that op a safe input first; masking its result is too late, as backward multiplies it by 0"
+        steps = [(origin.site, f"first {origin.poison}"), (origin.became_nan, "NaN")]
+        return finding("non_finite", severity, origin.site, message, fix, steps)
 
     def _fails_on_nan(self) -> bool:
         failure = self.run.failure
@@ -214,3 +227,9 @@ def _was_typed(op: Op, poison: str) -> bool:
     given = (*op.args, *(op.kwargs or {}).values())
     has_constant = any(type(argument) is float and not math.isfinite(argument) for argument in given)
     return op.name in ops.CONSTRUCTORS or (has_constant and (poison == "inf" or op.name not in ("mul", "mul_")))
+
+
+def _may_be_logarithms(tensor: torch.Tensor) -> bool:
+    """An additive mask and a table of log-probabilities hold -inf on purpose, but never +inf or NaN."""
+    with internals.unobserved():
+        return tensor.numel() > 1 and bool((tensor < math.inf).all())

@@ -75,6 +75,7 @@ class BackwardWatch:
         for tensor in saved:  # The forward pass had it already, perhaps in a branch that `where` did not take.
             origin = self._forward_origins.get(internals.memory_id(tensor))
             if origin and origin.site and poison_in(tensor):
+                origin.is_in_backward = True
                 return origin
         if op.site not in self._by_site:
             self._by_site[op.site] = Origin(op.site, poison, self._story(op, saved, gradient, poison), fix_for(op.name))

@@ -38,6 +38,8 @@ class Origin:
     story: str = ""
     fix: str = ""
     became_nan: Site | None = None
+    is_in_backward: bool = False  # It was made in forward, and a backward op has met it again.
+    is_log_of_zero: bool = False
 
 
 def fix_for(op_name: str) -> str:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from ...._capture import ops
 from ...._render import words
 from ...._render.findings import Finding, Severity
-from ...cuts import Cut, cut_at, describe_cut, escape_before
+from ...cuts import Cut, cut_at, describe_cut, escape_before, find_cut
 from ...provenance import made_by
 from ...records import Op, Value, ancestors
 from ...run import Run
 from ...story import finding, made
-from .evidence import Evidence, is_leaf
+from .evidence import Evidence
 
 _SUMS = {"add", "add_", "sub", "sub_", "mul", "div", "neg", "sum", "mean", "stack"}
 
@@ -22,32 +22,32 @@ def cut_graphs(seen: Evidence, run: Run) -> Iterator[Finding]:
     for backward in seen.backwards.values():
         loss = backward.inputs[0]
         terms = set(_terms(loss))
+        # Terms of the loss that lost their whole graph to a decision, such as an accuracy.
+        dead = {cut.op for term in terms if not term.meta.requires_grad and (cut := find_cut(term, run.history))}
         for value, cut in _cuts_behind(loss, terms, run):
-            starved = [v for v in ancestors(*cut.op.inputs) if is_leaf(v) and v.memory not in seen.reached]
-            constant_term = value in terms and not cut.is_explicit and cut.op.name in ops.CONSTRUCTORS | ops.ESCAPES
-            if (not starved and not constant_term) or cut.op.site.line in told:
+            starved = [v for v in ancestors(*cut.op.inputs) if v.is_leaf and v.memory not in seen.reached]
+            is_rebuilt = cut.op.name in ops.CONSTRUCTORS | ops.ESCAPES
+            is_constant_term = not cut.is_explicit and (value in terms if is_rebuilt else cut.op in dead)
+            # Labels, masks and rewards taken from a model that is not being trained are meant to be constants.
+            is_lost = is_constant_term or _were_to_learn(starved, seen) or (is_rebuilt and not seen.stepped)
+            severity: Severity = "warning" if is_lost and not cut.is_explicit else "note"
+            # After an error, the backward that would have reached them may simply not have run.
+            if not (starved or is_constant_term) or cut.op.site.line in told or (run.error and severity == "note"):
                 continue
             told.add(cut.op.site.line)
+            harm = f"`{run.name(cut.source)}` adds nothing to the gradient of `{run.name(loss)}`"
+            if starved:
+                harm = f"no gradient reaches {words.quoted(dict.fromkeys(map(run.name, starved)), 3)}"
             how, fix = describe_cut(cut, run)
-            names = words.quoted(dict.fromkeys(map(run.name, starved)), 3)
-            harm = (
-                f"no gradient reaches {names}"
-                if starved
-                else f"`{run.name(cut.source)}` adds nothing to the gradient of `{run.name(loss)}`"
-            )
-            # Labels, masks and indices taken from another model's output are meant to be constants.
-            meant = cut.is_explicit or (
-                cut.op.name not in ops.CONSTRUCTORS | ops.ESCAPES and not _were_to_learn(starved, seen)
-            )
-            severity: Severity = "note" if meant else "warning"
             steps = [made(cut.source), (cut.op.site, "the graph is cut here"), (backward.site, "backward")]
             yield finding("gradient_cut", severity, cut.op.site, f"{harm}: {how}", fix, steps)
 
 
 def _cuts_behind(loss: Value, terms: set[Value], run: Run) -> Iterator[tuple[Value, Cut]]:
-    for value in ancestors(loss):
+    # How a parameter got its first values, by a deep copy for instance, is no cut.
+    for value in ancestors(loss, stop=lambda value: value.is_parameter):
         op = value.op
-        if op is None:
+        if op is None or value.is_parameter:
             continue
         cut = cut_at(value)
         rebuilt = op.name in ops.CONSTRUCTORS and not op.inputs

@@ -24,8 +24,3 @@ class Evidence:
     stepped: set[int] = field(default_factory=set)  # The memory of what optimizers hold.
     missing_reads: dict[Site, Value] = field(default_factory=dict)  # Tensors whose `.grad` was read as None.
     idle_steps: dict[Site, IdleStep] = field(default_factory=dict)
-
-
-def is_leaf(value: Value) -> bool:
-    from_leaves = any(parent.meta.requires_grad for parent in value.parents)
-    return value.meta.requires_grad and (value.is_parameter or not from_leaves)

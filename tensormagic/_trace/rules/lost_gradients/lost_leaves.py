@@ -11,12 +11,12 @@ from ...provenance import made_by
 from ...records import Value, ancestors
 from ...run import Run
 from ...story import finding, made, site_of
-from .evidence import Evidence, is_leaf
+from .evidence import Evidence
 
 
 def lost_leaves(seen: Evidence, run: Run) -> Iterator[Finding]:
     for site, value in [*seen.missing_reads.items(), *_refused_by_an_optimizer(run)]:
-        leaf, cause = next(filter(is_leaf, ancestors(value)), None), site_of(value)
+        leaf, cause = next((v for v in ancestors(value) if v.is_leaf), None), site_of(value)
         if leaf is None or leaf is value or cause is None:
             continue
         name = run.name(value)

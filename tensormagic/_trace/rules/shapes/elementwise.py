@@ -60,6 +60,11 @@ def _sizes_clash(problem: str, a: Value, b: Value, dim: int, run: Run) -> Mismat
             fix = f"line it up with `{receiver(small, run)}[...{', None' * (spare - start)}]`"
             origin = likelier(made_small, origin_of_dimension(large, dim))
             return Mismatch(problem, fix, origin if made_by(origin, EDITS) else made_small)
+    if spare and made_small.op and small.shape[0] == large.shape[0]:  # It may lack a dimension in the middle.
+        for at in range(1, _rank(small)):
+            if clash(small.shape[:at] + (1,) * spare + small.shape[at:], large.shape) is None:
+                index = ", ".join([":"] * at + ["None"] * spare)
+                return Mismatch(problem, f"line it up with `{receiver(small, run)}[{index}]`", made_small)
     origin = likelier(origin_of_dimension(a, dim, b.shape[dim]), origin_of_dimension(b, dim, a.shape[dim]))
     return Mismatch(problem, "make those sizes equal, or make one of them 1", origin, "That size")
 

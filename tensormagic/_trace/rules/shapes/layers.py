@@ -10,6 +10,7 @@ from ...provenance import (
     origin_of_dimension,
     origin_of_rank,
     origin_of_shape,
+    would_join_to,
 )
 from ...records import Failure, Value
 from ...run import Run
@@ -29,7 +30,12 @@ def linear(failure: Failure, run: Run) -> Mismatch | None:
     if not x.shape or x.shape[-1] == wanted:
         return None
     problem = f"{callee(failure)} needs {wanted} features in the last dimension, but {shaped(x, run)} has {x.shape[-1]}"
-    if math.prod(x.shape) == wanted:
+    origin = origin_of_dimension(x, -1, wanted)
+    if would_join_to(origin, -1, wanted):
+        fix = "join the features side by side, with `dim=-1`"
+    elif len(x.shape) == 1 and x.shape[0] % wanted == 0:
+        fix = "the batch was flattened too; keep it with `.flatten(1)`"
+    elif math.prod(x.shape) == wanted:
         fix = f"all of it is one sample of {wanted}: keep the batch dimension, as `x[:1]` or `.unsqueeze(0)` does"
     elif math.prod(x.shape[1:]) == wanted:
         fix = f"flatten each sample first: `{receiver(x, run)}.flatten(1)`"
@@ -37,7 +43,7 @@ def linear(failure: Failure, run: Run) -> Mismatch | None:
         fix = f"move dimension {x.shape.index(wanted)} to the end: `.transpose({x.shape.index(wanted)}, -1)`"
     else:
         fix = f"build the layer with {x.shape[-1]} input features, or give it {wanted}"
-    return Mismatch(problem, fix, _input_or_weight(origin_of_dimension(x, -1), weight), "That size")
+    return Mismatch(problem, fix, _input_or_weight(origin, weight), "That size")
 
 
 def _input_or_weight(origin: Value, weight: Value) -> Value:
@@ -76,7 +82,7 @@ def channels(failure: Failure, run: Run) -> Mismatch | None:
         return Mismatch(problem, "add the channel dimension with `.unsqueeze(1)`", origin_of_rank(x))
     else:
         fix = f"build the layer for {x.shape[dim]} channels, or give it {wanted}"
-    origin = origin_of_dimension(x, dim)
+    origin = origin_of_dimension(x, dim, wanted)
     origin = origin if origin.op or x.shape[-1] != wanted else origin_of_shape(x)
     return Mismatch(problem, fix, origin if x.shape[-1] == wanted else _input_or_weight(origin, weight), "That layout")
 

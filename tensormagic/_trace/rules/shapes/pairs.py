@@ -9,8 +9,9 @@ from ...provenance import (
     origin_of_dimension,
     origin_of_rank,
     origin_of_shape,
+    origin_of_size,
 )
-from ...records import Failure
+from ...records import Failure, Value
 from ...run import Run
 from ...story import receiver, shaped
 from .suspects import EDITS, Mismatch, clash, first_two, likelier
@@ -92,9 +93,20 @@ def class_loss(failure: Failure, run: Run) -> Mismatch | None:
     problem += f"but got {shaped(labels, run)}"
     if labels.shape == scores.shape[:-1]:
         return Mismatch(problem, f"classes go in dimension 1: use `{receiver(scores, run)}.movedim(-1, 1)`")
+    for dim, size in enumerate(labels.shape):
+        if size == 1 and labels.shape[:dim] + labels.shape[dim + 1 :] == wanted:
+            fix = f"drop the extra dimension: `{receiver(labels, run)}.squeeze({dim})`"
+            return Mismatch(problem, fix, origin_of_dimension(labels, dim))
     if len(labels.shape) != len(wanted):
         suspect = labels if len(labels.shape) > len(wanted) or origin_of_rank(labels).op else scores
         return Mismatch(problem, "give one class index for each sample", origin_of_rank(suspect))
     dim = next(d for d, (m, n) in enumerate(zip(wanted, labels.shape, strict=True)) if m != n)
-    origin = likelier(origin_of_dimension(scores, dim + (dim > 0), labels.shape[dim]), origin_of_dimension(labels, dim))
+    origins = origin_of_dimension(scores, dim + (dim > 0), labels.shape[dim]), origin_of_dimension(labels, dim)
+    # Flattening tokens into one batch is routine, so look behind it for a slice that only one side got.
+    slices = [cut for cut in map(origin_of_size, filter(_is_flattened, origins)) if made_by(cut, {"getitem"})]
+    origin = likelier(*(slices if all(map(_is_flattened, origins)) and slices else origins))
     return Mismatch(problem, "keep the batch dimension first, and the same size on both sides", origin, "That size")
+
+
+def _is_flattened(value: Value) -> bool:
+    return made_by(value, ops.RESHAPES) and (len(value.shape) == 1 or value.shape[-1:] == value.parents[0].shape[-1:])
