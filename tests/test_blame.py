@@ -7,7 +7,7 @@ CASES = read_cases("precision.txt")
 
 
 def compare(shell, case, cell):
-    dtype, output, _ = case.words
+    dtype, output, *_ = case.words
     shell.run("%config TensorMagic.timing_seconds = 0\n" + case.setup)
     report = shell.report(f"%%tensor_compare --dtypes {dtype} --outputs {output}", cell)
     assert shell.last.error is None
@@ -19,7 +19,7 @@ def test_the_cause_is_named_and_the_fix_is_checked(shell, case):
     report = compare(shell, case, case.cell)
     assert report.findings, report
     first = report.findings[0]
-    assert (first.kind, first.severity) == (case.words[2], "warning") and first.line in case.causes, report
+    assert first.kind in case.words[2:] and first.severity == "warning" and first.line in case.causes, report
     assert "(checked)" in first.fix, report
 
 

@@ -387,14 +387,14 @@ def test_an_optimizer_keeps_its_step_counts_on_the_cpu(shell):
     shell.report("%%tensor_compare --devices lazy --outputs steps_on_cpu,fc.bias", cell).assert_close()
 
 
-def test_a_default_device_does_not_move_the_cpu_runs(shell):
-    shell.run("torch.set_default_device('meta')")
-    try:
-        report = shell.report("%%tensor_compare --devices cpu", "assert torch.ones(2).is_cpu\ny = torch.ones(2)")
-        assert torch.get_default_device().type == "meta"
-    finally:
-        torch.set_default_device(None)
-    report.assert_close()
+def test_a_default_device_does_not_move_the_cpu_runs():
+    script = """
+import torch, tensormagic as tm
+torch.set_default_device("meta")
+tm.compare(lambda: torch.ones(2) / 3, dtypes="float32", devices="cpu").assert_close()
+assert torch.ones(2).is_meta
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @torch.library.custom_op("tensormagic_tests::half_only", mutates_args=())

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -104,6 +105,7 @@ def kernel():
         def collect(message):
             printed.append(message["content"].get("text", ""))
             if interrupt_at and interrupt_at in printed[-1]:
+                time.sleep(0.3)  # An interrupt that lands in ipykernel's own printing can be lost.
                 manager.interrupt_kernel()
 
         reply = client.execute_interactive(code, output_hook=collect, timeout=500, stop_on_error=False)["content"]
@@ -115,14 +117,16 @@ def kernel():
     manager.shutdown_kernel(now=True)
 
 
-FOREVER = "print('go', flush=True)\nwhile True: x = (x * 1).sum() + x"
+GO = "print('go', flush=True)"
+ARITHMETIC = f"x = torch.ones(2)\n{GO}\nwhile True: x = (x * 1).sum() + x"
+UNSEEN_FOREVER = f"from IPython.utils.capture import capture_output\n{GO}\nwhile True:\n  with capture_output():\n    "
 LONG_CELLS = {
-    "trace": f"%%tensor\nx = torch.ones(2)\n{FOREVER}",
-    "compare": f"%%tensor_compare\nx = torch.ones(2)\n{FOREVER}",
-    "describe": "x = torch.ones(10**6).unfold(0, 2000, 1)[:400_000]\nprint('go', flush=True)\nwhile True:\n  %tensor x",
-    "graph": "x = torch.ones(2, requires_grad=True).exp()\nprint('go', flush=True)\nwhile True:\n  %tensor_graph x",
-    "memory": "print('go', flush=True)\nwhile True:\n  %tensor_memory",
-    "diff": "x = torch.ones(10**7)\nprint('go', flush=True)\nwhile True:\n  %tensor_diff x, x",
+    "trace": f"%%tensor\n{ARITHMETIC}",
+    "compare": f"%%tensor_compare\n{ARITHMETIC}",
+    "describe": f"x = torch.ones(10**6).unfold(0, 2000, 1)[:400_000]\n{UNSEEN_FOREVER}%tensor x",
+    "graph": f"x = torch.ones(2, requires_grad=True).exp()\n{UNSEEN_FOREVER}%tensor_graph x",
+    "memory": f"{UNSEEN_FOREVER}%tensor_memory",
+    "diff": f"x = torch.ones(10**7)\n{UNSEEN_FOREVER}%tensor_diff x, x",
 }
 
 
@@ -181,3 +185,17 @@ def test_terminal_ipython(tmp_path):
         assert terminal.expect(expected) == 0
         assert "<div" not in terminal.before
     terminal.close()
+
+
+def test_no_feature_imports_the_compiler():
+    """sympy and dynamo take seconds to import, and an interrupt on the way leaves them broken."""
+    cells = [
+        "x = torch.zeros(3, 3, requires_grad=True); x[1:]",
+        "%%tensor --graph\nloss = (x[:, :1] - x[0].exp()).log().mean()\nloss.backward()",
+        "%%tensor\nx.detach()[0] + torch.ones(2)",
+        "%tensor_memory",
+        "%%tensor_compare --dtypes half\ny = (x + 300).square()",
+        "%tensor_diff x, x + 1",
+    ]
+    check = "import sys; print(sorted({'sympy', 'torch._dynamo'} & set(sys.modules)))"
+    assert text_of(execute(notebook(START, *cells, check), allow_errors=True)[-1]) == "[]\n"

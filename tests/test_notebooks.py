@@ -2,10 +2,11 @@
 
 import nbformat
 import pytest
-from support import ROOT, execute, load_or_skip, text_of
+from support import ROOT, execute, load_or_skip, needs_saved_tensors, text_of
 
 PATHS = sorted((ROOT / "demo_notebooks").glob("*.ipynb"))
 NEEDS_A_MODEL = "5_a_real_model"
+MARKS = {"1_tour": needs_saved_tensors, "3_autograd": needs_saved_tensors, NEEDS_A_MODEL: pytest.mark.models}
 
 
 def check_claims(cells):
@@ -18,9 +19,7 @@ def check_claims(cells):
             assert "wrong" not in text
 
 
-@pytest.mark.parametrize(
-    "path", [pytest.param(p, id=p.stem, marks=[pytest.mark.models] * (p.stem == NEEDS_A_MODEL)) for p in PATHS]
-)
+@pytest.mark.parametrize("path", [pytest.param(path, id=path.stem, marks=MARKS.get(path.stem, ())) for path in PATHS])
 def test_a_notebook_runs_and_its_claims_hold(path):
     if path.stem == NEEDS_A_MODEL:
         load_or_skip("AutoTokenizer", "google/flan-t5-small")

@@ -38,8 +38,8 @@ def environment(variant: Variant) -> Iterator[None]:
         if variant.autocast:
             # Cached casts would go stale at the first optimizer step.
             stack.enter_context(torch.autocast(variant.device.type, variant.autocast, cache_enabled=False))
-        if torch.get_default_device().type != "cpu":  # Or the CPU's runs would make their tensors elsewhere.
-            torch.set_default_device(None)
+        if flags.default_device().type != "cpu":  # Or the CPU's runs would make their tensors elsewhere.
+            flags.set_default_device(torch.device("cpu"))
         torch.set_default_dtype(variant.dtype)
         from_numpy = torch.from_numpy
 

@@ -24,6 +24,22 @@ def _tf32_switches() -> list[tuple[Any, str, Any, Any]]:
     return [(owner, "allow_tf32", True, False) for owner in (backends.cuda.matmul, backends.cudnn)]
 
 
+def default_device() -> torch.device:
+    try:
+        return torch.get_default_device()
+    except AttributeError:  # torch 2.6 raises once the default has been cleared.
+        return torch.device("cpu")
+
+
+def set_default_device(device: torch.device) -> None:
+    """The CPU needs no mode, so the default is cleared, wherever torch can cope with that."""
+    torch.set_default_device(None if device.type == "cpu" else device)
+    try:
+        torch.get_default_device()
+    except AttributeError:
+        torch.set_default_device(device)
+
+
 def set_tf32(enabled: bool) -> None:
     """Through both APIs, since torch refuses to read either while they disagree."""
     torch.set_float32_matmul_precision("high" if enabled else "highest")
@@ -75,7 +91,7 @@ def _switches() -> list[Switch]:
     cuda = backends.cuda
     switches: list[Switch] = [
         (torch.get_default_dtype, torch.set_default_dtype),
-        (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+        (default_device, set_default_device),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_num_threads, torch.set_num_threads),

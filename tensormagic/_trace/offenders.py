@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy
 import torch
 
 from .. import _torch_internals as internals
@@ -19,7 +20,8 @@ def offending_inputs(
     with internals.unobserved():
         bad = output.isnan() if poison == "NaN" else output.isinf()
         text = f" in {int(bad.sum()):,} of {bad.numel():,} elements" if bad.numel() > 1 else ""
-        at = [int(i) for i in torch.unravel_index(bad.reshape(-1).byte().argmax(), bad.shape)] if bad.dim() else []
+        # torch's own unravel_index imports sympy, which takes a second.
+        at = [int(i) for i in numpy.unravel_index(int(bad.reshape(-1).byte().argmax()), bad.shape)]
         inputs = [(name, tensor) for name, tensor in inputs if is_plain(tensor) and not tensor.is_complex()][:3]
         if "softmax" in op_name and inputs and bool((inputs[0][1] == -math.inf).any()):
             return f"{text}, where a whole row of `{inputs[0][0]}` is -inf"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy
 import torch
 
 from ... import _torch_internals as internals
@@ -61,7 +62,7 @@ class AccidentalBroadcast(Check):
         for op, column, vector in self._crossings.values():
             if severity := self._severity(op, column, vector):
                 run = self.run
-                grown = torch.broadcast_shapes(column.shape, vector.shape)
+                grown = numpy.broadcast_shapes(column.shape, vector.shape)
                 result = f" while computing `{name}`" if (name := run.bound_on(op.site.line)) else ""
                 unit = "element" if len(vector.shape) == 1 else "sample"
                 message = (

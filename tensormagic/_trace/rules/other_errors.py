@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import torch
+import math
+
+import numpy
 
 from ..._capture import ops
 from ..._render import words
@@ -24,9 +26,9 @@ def out_of_memory(failure: Failure, run: Run) -> Finding | None:
         return None
     problem = f"{callee(failure)} ran out of memory{_operands(failure, run)}"
     if failure.op.name in ops.ELEMENTWISE_PAIRS and failure.op.inputs:
-        shape = torch.broadcast_shapes(*(value.shape for value in failure.op.inputs))
+        shape = numpy.broadcast_shapes(*(value.shape for value in failure.op.inputs))
         if all(value.shape != shape for value in failure.op.inputs):
-            size = words.size(shape.numel() * failure.op.inputs[0].meta.dtype.itemsize)
+            size = words.size(math.prod(shape) * failure.op.inputs[0].meta.dtype.itemsize)
             problem += f", which broadcast to {words.shape(shape)}, or {size}"
     if failure.holders:
         problem += f". The largest holders are {words.listing(failure.holders)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from itertools import combinations
 
+import numpy
 import torch
 
 from ...._capture import ops
@@ -33,7 +34,7 @@ def broadcast(failure: Failure, run: Run) -> Mismatch | None:
                 f"{problem}: lined up from the right, {a.shape[dim]} meets {b.shape[dim]}", a, b, dim, run
             )
         small, large = (origin_of_shape(value) for value in sorted((a, b), key=_rank))
-        if name != op.name and a is op.inputs[0] and torch.broadcast_shapes(a.shape, b.shape) != a.shape:
+        if name != op.name and a is op.inputs[0] and numpy.broadcast_shapes(a.shape, b.shape) != a.shape:
             need, origin = "in place, the result must keep the left shape", likelier(large, small)
         elif name.startswith("binary_cross") and a.shape != b.shape and b is op.inputs[1]:
             need, origin = "the shapes must be equal", large
