@@ -1,5 +1,6 @@
 """The whole display, text and HTML, through the shell's formatter."""
 
+import statistics
 import subprocess
 import sys
 
@@ -28,8 +29,7 @@ show(big[:99])
 row("1e8 float32, extra memory", f"{extra_megabytes(lambda: show(big)):.0f} MB")
 ours, total = seconds(lambda: show(big), big.sum, repeats=15)
 ratio("1e8 float32", ours, total, "`t.sum()`")
-(lovely,) = seconds(lambda: repr(lovely_tensors.lovely(big)), repeats=2)
-row("1e8 float32, lovely-tensors", f"{lovely / ours:.0f}x our time ({lovely:.2f} s)")
+ratio("1e8 float32, lovely-tensors", *seconds(lambda: repr(lovely_tensors.lovely(big)), lambda: show(big)), "our time")
 with_nans = big.clone()
 with_nans[::7, ::11] = torch.nan
 for name, other in {"bfloat16": big.bfloat16(), "transposed": big.T, "with NaNs in every chunk": with_nans}.items():
@@ -46,7 +46,9 @@ row("That list itself", f"{seconds(lambda: show(items))[0] * 1e3:.0f} ms")
 tensors = [small] * 10**6
 row("A list of a million tensors", f"{seconds(lambda: show(tensors))[0] * 1e3:.0f} ms")
 
-plain = cell(shell, "[1, 2]")
-(loaded,) = seconds(plain, repeats=2000)
-cell(shell, "%unload_ext tensormagic")()
-ratio("A cell with no tensor", loaded, seconds(plain, repeats=2000)[0], "the unloaded shell")
+plain, turns = cell(shell, "[1, 2]"), {"load_ext": [], "unload_ext": []}
+for _ in range(15):
+    for magic in ("unload_ext", "load_ext"):
+        shell.run_line_magic(magic, "tensormagic")
+        turns[magic] += seconds(plain, repeats=100)
+ratio("A cell with no tensor", *map(statistics.median, turns.values()), "the unloaded shell")

@@ -49,7 +49,7 @@ ratio("Tiny ops, updated by hand", traced, by_hand, "the plain cell")
 
 cell(shell, DISTILGPT2)()
 STEP = "\nmodel.zero_grad()\nmodel(ids, labels=ids).loss.backward()\n"
-traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP), repeats=9)
+traced, step = seconds(cell(shell, "%%tensor" + STEP), cell(shell, STEP), repeats=21)
 ratio("distilgpt2 forward and backward, 128 tokens", traced, step, "the plain cell")
 
 

@@ -11,7 +11,9 @@ import torch
 
 from .values import Values
 
-CHUNK = 1 << 20
+CHUNK = 1 << 18  # For each thread: 1 MB of float32, which stays in its cache from one pass to the next.
+_MOST_THREADS = 8
+_IN_FLOAT64 = 1 << 16  # Up to here, the extra digits cost next to nothing.
 _DEVICE_CHUNK = 1 << 22
 _FEW = 128  # Up to here, Python arithmetic beats the overhead of a dozen torch calls.
 # Squares of numbers in this range, summed over a chunk, neither overflow nor underflow.
@@ -94,17 +96,19 @@ def _parts(tensor: torch.Tensor) -> list[_Part]:
     if not tensor.is_cpu:
         return reduce_on_device(tensor)
     if tensor.is_complex():
-        return reduce_on_device(tensor, CHUNK // 4)
+        return reduce_on_device(tensor, CHUNK)
+    most = CHUNK * min(torch.get_num_threads(), _MOST_THREADS)
     if not (tensor.is_floating_point() or tensor.is_quantized):
-        return [_from_integers(chunk) for chunk in _chunks(tensor, CHUNK)]
-    work = torch.float64 if tensor.dtype == torch.float64 or tensor.numel() <= CHUNK // 16 else torch.float32
-    staging, scratch = torch.empty(2, min(CHUNK, tensor.numel()), dtype=work, device="cpu")
+        return [_from_integers(chunk) for chunk in _chunks(tensor, most)]
+    work = torch.float64 if tensor.dtype == torch.float64 or tensor.numel() <= _IN_FLOAT64 else torch.float32
+    staging, scratch = buffers = torch.empty(2, min(most, tensor.numel()), dtype=work, device="cpu")
     parts = []
-    for chunk in _chunks(tensor, CHUNK):
-        n = chunk.numel()
+    for chunk in _chunks(tensor, most):
+        if (n := chunk.numel()) != staging.numel():
+            staging, scratch = buffers[:, :n]
         if chunk.dtype != work or not chunk.is_contiguous() or chunk.is_neg():
-            chunk = staging[:n].view(chunk.shape).copy_(chunk)
-        parts += _from_floats(chunk.view(-1), staging[:n], scratch[:n])
+            chunk = staging.view(chunk.shape).copy_(chunk)
+        parts += _from_floats(chunk.flatten(), staging, scratch)
     return parts
 
 
@@ -153,7 +157,7 @@ def _from_integers(chunk: torch.Tensor) -> _Part:
 
 def _from_floats(chunk: torch.Tensor, staging: torch.Tensor, scratch: torch.Tensor) -> list[_Part]:
     """The fast path. `chunk` may be `staging`; both buffers may be overwritten."""
-    n = len(chunk)
+    n = chunk.numel()
     total = chunk.sum().item()
     if not math.isfinite(total):
         return _from_troubled_floats(chunk, staging, scratch)
@@ -170,8 +174,17 @@ def _from_floats(chunk: torch.Tensor, staging: torch.Tensor, scratch: torch.Tens
         torch.sub(chunk, centre, out=scratch)
         shift = scratch.sum().item() / n
         mean, squares = centre + shift, max(0.0, scratch.dot(scratch).item() - n * shift**2)
-    zeros = int(torch.eq(chunk, 0, out=scratch).sum()) if low <= 0 <= high else 0
+    may_hold_zero = 0 in (low, high) or (low < 0 < high and not _surely_nonzero(chunk, scratch, math.sqrt(squares / n)))
+    zeros = int(torch.eq(chunk, 0, out=scratch).sum()) if may_hold_zero else 0
     return [_Part(n, low, high, mean, squares, zeros)]
+
+
+def _surely_nonzero(chunk: torch.Tensor, scratch: torch.Tensor, std: float) -> bool:
+    """Counting zeros is the dearest pass, and most chunks have none. Products of eight values rule them out cheaply."""
+    if chunk.numel() % 8 or not 1e-3 < std < 1e3:  # Otherwise the products would leave the dtype's range.
+        return False
+    products = torch.prod(chunk.view(8, -1), 0, out=scratch[: chunk.numel() // 8])
+    return products.abs_().amin().item() > 0
 
 
 def _from_troubled_floats(chunk: torch.Tensor, staging: torch.Tensor, scratch: torch.Tensor) -> list[_Part]:
