@@ -88,13 +88,13 @@ def test_a_large_tensor_matches_float64(offset, nans):
     assert stats.mean == pytest.approx(exact.mean().item(), rel=1e-6, abs=1e-6)
 
 
-@pytest.mark.parametrize("neighbour", [1.0, 1e-30, 1e6])
+@pytest.mark.parametrize("neighbour", [1.0, 1e-30, 1e6, math.nan])
 @pytest.mark.parametrize("zero", [0.0, -0.0, 1e-45])
 def test_one_zero_among_many_values_is_counted(zero, neighbour):
-    tensor = torch.rand(8, 20_000) + 0.5
-    tensor[:, ::2] *= -1
-    tensor[:, 77] = neighbour
-    tensor[-1, 77] = zero
+    tensor = torch.rand(2, 8, engine.CHUNK // 8) + 0.5  # The second chunk is screened by products down its columns.
+    tensor[..., ::2] *= -1
+    tensor[1, :, 77] = neighbour
+    tensor[1, -1, 77] = zero
     assert tm.describe(tensor).stats.zeros == (zero == 0)
 
 
