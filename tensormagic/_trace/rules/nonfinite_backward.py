@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ... import _torch_internals as internals
+from ..._capture.ops import family
 from ..._capture.sites import Site
 from ..._describe.poison import poison_in
 from ..._live.autograd import op_name, saved_by
@@ -18,10 +19,9 @@ from ..records import Op
 from ..run import Run
 from .nonfinite_origin import Origin, fix_for
 
-# These hand the whole gradient on to every operand, so they need no hook.
-_HARMLESS = {"AccumulateGrad", "MeanBackward1", "SumBackward1"} | {
-    f"{op}Backward0" for op in ("T", "View", "Transpose", "UnsafeView", "Permute", "Add", "Sub", "Neg", "Mean", "Sum")
-}
+# These only move the gradient that they are given, so they need no hook.
+_PASSING = family("T View Transpose UnsafeView Permute Clone Alias Slice Split Embedding Add Sub Neg Mean Sum")
+_HARMLESS = {"AccumulateGrad", "MeanBackward1", "SumBackward1", *(f"{op}Backward0" for op in _PASSING)}
 
 
 class BackwardWatch:
