@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 from_c: Any = torch._C
 DispatchMode = _python_dispatch.TorchDispatchMode
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -21,6 +23,7 @@ MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c.DisableTorchFunction
 with_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = from_c._EnableTorchFunction
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+set_grad_enabled: Callable[[bool], None] = from_c._set_grad_enabled
 
 # What each feature needs beyond the calls that every supported torch has.
 _NEEDS = {
@@ -58,6 +61,26 @@ class unobserved:
     def __exit__(self, *details: object) -> None:
         while self._entered:
             self._entered.pop().__exit__(None, None, None)
+
+
+def interrupt_safe(work: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Undo what `unobserved` did, even if an interrupt lands just as its `__exit__` starts.
+
+    That is likely when a block ends in a long call into C. The restoring here runs no Python function, so it has no
+    such moment.
+    """
+
+    @wraps(work)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        grad_enabled = torch.is_grad_enabled()
+        as_it_is = with_torch_function if from_c._is_torch_function_enabled() else contextlib.nullcontext
+        try:
+            with as_it_is():
+                return work(*args, **kwargs)
+        finally:
+            set_grad_enabled(grad_enabled)
+
+    return guarded
 
 
 def dispatch_mode_active() -> bool:

@@ -199,3 +199,26 @@ def test_no_feature_imports_the_compiler():
     ]
     check = "import sys; print(sorted({'sympy', 'torch._dynamo'} & set(sys.modules)))"
     assert text_of(execute(notebook(START, *cells, check), allow_errors=True)[-1]) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "x",
+        "%tensor x",
+        "%tensor_memory",
+        "%tensor_graph x",
+        "%tensor_diff x, x",
+        "%%tensor\nx / 0",
+        "%%tensor_compare\nx",
+    ],
+)
+def test_an_interrupt_at_the_worst_moment_leaves_autograd_on(shell, monkeypatch, cell):
+    def interrupted(self, *details):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    shell.run("x = torch.ones(2, requires_grad=True).exp()")
+    monkeypatch.setattr("tensormagic._torch_internals.unobserved.__exit__", interrupted)
+    assert isinstance(shell.attempt(cell).error, KeyboardInterrupt)
+    shell.run("assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled()")

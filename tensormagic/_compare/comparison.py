@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._capture.sites import finding_at
 from .._describe.facts import dtype_name
 from .._faults import BadInput
@@ -60,6 +61,7 @@ class Comparison:
             raise BadInput(f"the reference, {self._reference.label}, is unavailable: {reason}")
         self.report = CompareReport(self._reference.label, settings.tolerance, max_rows=settings.max_rows)
 
+    @internals.interrupt_safe
     def run(self, program: Program, namespace: Mapping[str, Any]) -> CompareReport:
         options, report = self._options, self.report
         self._runner = runner = Runner(program, options.outputs, self._settings, options.silence, namespace)

@@ -85,6 +85,7 @@ def _members(value: Any, name: str, settings: Settings) -> dict[str, Any]:
     }
 
 
+@internals.interrupt_safe
 def diff_report(a: Any, b: Any, names: tuple[str, str], settings: Settings) -> DiffReport:
     left, right = _members(a, names[0], settings), _members(b, names[1], settings)
     if ("" in left) != ("" in right):

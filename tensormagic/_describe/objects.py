@@ -24,6 +24,7 @@ _GLANCE = 2_000  # Objects looked at before deciding that a result holds no tens
 _MOST_PRINTED = 100
 
 
+@internals.interrupt_safe
 def describe(value: Any, namespace: Mapping[str, Any], settings: Settings, name: str | None = None) -> Description:
     """The full description that `%tensor` and `tm.describe` give."""
     if is_module(value):
@@ -38,7 +39,8 @@ def describe(value: Any, namespace: Mapping[str, Any], settings: Settings, name:
     return describe_container(value, members, complete, index, settings, most=_MOST_LISTED)
 
 
-@collector_paused()
+@internals.interrupt_safe
+@collector_paused
 def annotate(
     value: Any,
     namespace: Mapping[str, Any],

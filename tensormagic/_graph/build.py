@@ -54,7 +54,8 @@ def roots_of(value: Any, name: str, settings: Settings) -> dict[str, torch.Tenso
     return roots
 
 
-@collector_paused()
+@internals.interrupt_safe
+@collector_paused
 def graph_report(
     roots: Mapping[str, torch.Tensor],
     namespace: Mapping[str, Any],

@@ -42,6 +42,7 @@ class HeldStorage:
 
 
 class Census:
+    @internals.interrupt_safe
     def __init__(self, namespace: Mapping[str, Any], budget: int) -> None:
         self._storages: dict[int, HeldStorage] = {}
         self._counted: dict[int, torch.Tensor] = {}

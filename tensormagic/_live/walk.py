@@ -6,13 +6,13 @@ Only built-in containers' own methods and instance dictionaries are read, so no 
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeGuard, TypeVar
 
 import numpy
 import torch
@@ -25,20 +25,26 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.B
 _FOREIGN = frozenset({"IPython", "ipykernel", "traitlets", "zmq", "matplotlib", "pandas", "logging", "tensormagic"})
 _MOST_ITEMS = 200_000
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 Step: TypeAlias = tuple[str, Any]  # How a child is reached: ("attribute", name), ("key", key) or ("value", position).
 Children: TypeAlias = Iterable[tuple[Step, Any]]
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(work: Callable[_P, _R]) -> Callable[_P, _R]:
     """A long walk makes many short-lived objects, and each full collection that they set off scans all of torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+
+    @wraps(work)
+    def paused(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return work(*args, **kwargs)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    return paused
 
 
 class Found(NamedTuple):

@@ -36,6 +36,7 @@ class Hint(Report):
         return [Callout("dim", dim(f"tensors at {self.place}"), [Table("sl", rows), pointer])]
 
 
+@internals.interrupt_safe
 def hint_for(error: BaseException, namespace: Mapping[str, Any]) -> Hint | None:
     entries: list[TracebackType] = []
     entry = error.__traceback__

@@ -79,9 +79,13 @@ class Run:
         """Do some of our work in the middle of the user's. A fault of ours ends the watching, never their cell."""
         if self.broken:
             return None
+        grad_enabled = torch.is_grad_enabled()
         try:
             with internals.without_torch_function():
                 return step(*arguments)
+        except KeyboardInterrupt:  # It may have kept `unobserved` from ending.
+            internals.set_grad_enabled(grad_enabled)
+            raise
         except Exception as error:
             self.broken = True
             self.skip(f"the rest of the cell: {fault_notice('keep watching', error)}", self.line)

@@ -116,6 +116,7 @@ class TraceSession:
             del self._run, self._checks, self._watcher, self._tracer, self._frame
         return self.report
 
+    @internals.interrupt_safe
     def _fill_report(self, error: BaseException | None) -> None:
         run, report = self._run, self.report
         run.error, raised_in = error, None
