@@ -95,6 +95,14 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
             from_c._push_on_torch_function_stack(other)
 
 
+def clear_default_device() -> None:
+    """Back to the CPU, with no mode left on the stack."""
+    torch.set_default_device(None)
+    # torch 2.6 leaves a None here, on which get_default_device then fails.
+    if state := getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None):
+        vars(state).pop("device_context", None)
+
+
 def is_optimizer_routine(frame: FrameType) -> bool:
     """Whether a frame is `zero_grad`, or the wrapper around any optimizer's `step`, with no closure to call."""
     name = frame.f_code.co_name

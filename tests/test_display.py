@@ -307,3 +307,10 @@ def test_a_large_container_adds_under_20_kb(shell, key):
     ran = shell.run(f"{{f'{key}': torch.randn(2) for i in range(500)}}")
     assert len(json.dumps(ran.text + ran.html)) < 20_000
     assert "each below: cpu, contiguous, no grad_fn" in ran.text and ran.text.count("float32[2]") > 20
+
+
+def test_a_state_dict_names_its_model_once_and_its_ties_each_time(shell):
+    shell.run("net = nn.Sequential(*(nn.Linear(2, 2) for _ in range(6))); net[5].weight = net[0].weight")
+    text = shell.run("net.state_dict()").text
+    assert "shares storage with a tensor in net" in text and "net[1].weight" not in text
+    assert text.count("shares storage with net[0].weight and net[5].weight") == 2

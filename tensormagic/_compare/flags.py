@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .. import _torch_internals as internals
 from .variants import Variant
 
 Switch: TypeAlias = tuple[Callable[[], Any], Callable[[Any], Any]]  # How to read it, and how to set it.
@@ -32,11 +33,9 @@ def default_device() -> torch.device:
 
 
 def set_default_device(device: torch.device) -> None:
-    """The CPU needs no mode, so the default is cleared, wherever torch can cope with that."""
-    torch.set_default_device(None if device.type == "cpu" else device)
-    try:
-        torch.get_default_device()
-    except AttributeError:
+    if device.type == "cpu":
+        internals.clear_default_device()
+    else:
         torch.set_default_device(device)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -42,16 +43,16 @@ class ContainerDescription(Report):
     def _document(self) -> Sequence[Block]:
         listed, rest = self.tensors[: self.max_rows], self.tensors[self.max_rows :]
         common = _common_facts(self.tensors) if len(self.tensors) > _FEW else []
-        rows = [_row(tensor, common) for tensor in listed]
+        owner = _common_owner(listed) if len(listed) > 2 * _FEW else ""
+        rows = [_row(tensor, common, owner) for tensor in listed]
         # Text and HTML each hold a row once, and long names must not make the notebook large.
         sizes = accumulate(_ROW_MARKUP + 2 * len(plain(row)) for row in rows)
         room = sum(size <= self.max_rows * _ROW_BYTES for size in sizes) or 1
         troubled = [t for t in (*listed[room:], *rest) if t.stats and (t.stats.nan or t.stats.posinf or t.stats.neginf)]
-        rows[room:] = [_row(tensor, common) for tensor in troubled[:_MOST_TROUBLED]]
+        rows[room:] = [_row(tensor, common, "") for tensor in troubled[:_MOST_TROUBLED]]
         total = words.count(self.count, "tensor") + ("" if self.complete else " or more")
-        headline = line(
-            [strong(self.type), f" with {total}"], dim("each below: " + ", ".join(common)) if common else ""
-        )
+        alike = words.join(", ", *common, owner and f"shares storage with a tensor in {owner}")
+        headline = line([strong(self.type), f" with {total}"], dim(f"each below: {alike}") if alike else "")
         blocks: list[Block] = [headline, Table("ssl", rows, terse=True)]
         if self.count > len(rows):
             blocks.append(line(dim(f"... {self.count - len(rows):,} more; tm.describe(...).to_frame() lists them")))
@@ -66,8 +67,17 @@ def _common_facts(tensors: Sequence[TensorDescription]) -> list[str]:
     return [fact for fact in each[0] if all(fact in facts for facts in each)]
 
 
-def _row(tensor: TensorDescription, common: Sequence[str]) -> list[Inline]:
-    sharing = phrases.sharing_phrase(tensor.aliases, most=2) if tensor.aliases else ""
+def _common_owner(tensors: Sequence[TensorDescription]) -> str:
+    """The one variable that holds an alias of every tensor, as a model does for its state dict."""
+    firsts = [tensor.aliases[0] for tensor in tensors if tensor.aliases]
+    owners = {re.split(r"[.\[]", alias.name)[0] for alias in firsts}
+    is_part = all(alias.relation == "overlaps" and not alias.name.isidentifier() for alias in firsts)
+    return owners.pop() if len(firsts) == len(tensors) and len(owners) == 1 and is_part else ""
+
+
+def _row(tensor: TensorDescription, common: Sequence[str], owner: str) -> list[Inline]:
+    is_said = bool(owner) and len(tensor.aliases) == 1
+    sharing = phrases.sharing_phrase(tensor.aliases, most=2) if tensor.aliases and not is_said else ""
     signature, *facts = phrases.fact_phrases(tensor, sharing)
     own = [fact for fact in facts if plain(fact) not in common]
     return [words.clip(tensor.name or ""), signature, line(*own, *tensor.value_phrases())]
