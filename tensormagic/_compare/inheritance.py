@@ -206,9 +206,7 @@ class Inheritance:
         got, wanted = step.real_operands[main.position], step.exact_operands[main.position]
         if torch.Tag.pointwise in step.replay.op.tags and not got.is_complex():
             at, shape = int(self.error.argmax()), self.error.shape
-            given, result = (
-                (element(got.expand(shape), at), element(wanted.expand(shape), at)),
-                element(self._output.exact, at),
-            )
+            given = element(got.expand(shape), at), element(wanted.expand(shape), at)
+            result = element(self._output.exact, at)
         factor = math.inf if is_blown else self._gain
         return Amplifier(step.place, factor, self._name in ("sub", "add", "rsub"), given, result)

@@ -81,10 +81,8 @@ class Runner:
     def run_reference(self, variant: Variant) -> None:
         """Its printed output is the one that the user sees, and its error is theirs to see too."""
         with self._prepared(variant) as pairs:
-            recorder, observer = (
-                VariantRecorder(self.locator, variant, None),
-                Observer(PeakMemory(variant.device, ()), None),
-            )
+            recorder = VariantRecorder(self.locator, variant, None)
+            observer = Observer(PeakMemory(variant.device, ()), None)
             bound = self._watch(recorder, observer)
             with internals.unobserved():
                 for name, value in self._collect(bound, pairs, recorder, observer, strict=True).items():
@@ -198,9 +196,7 @@ class Runner:
             if attribution and difference.is_wrong and not difference.problem:
                 record = attribution.record_of(outputs.get(name))
                 # An op that could not be followed hides the error before it. Then the rest must account for enough.
-                error = (difference.relative_error or 0) * size_of(widened(reference))
-                explains = record.poisoner or sum(record.shares.values()) > error / 4
-                if explains or not (outcome.growth and outcome.growth.unchecked):
+                if not (outcome.growth and outcome.growth.unchecked) or _explains(record, difference, reference):
                     outcome.records[name] = record
 
     def _crash(self, error: Exception, recorder: VariantRecorder, operands: list[Record]) -> Crash:
@@ -211,6 +207,11 @@ class Runner:
             record = next((r for r in operands if r.poisoner or (is_numerical and r.shares)), None)
             return Crash(text, site, name, constants, record)
         return Crash(text, self.locator.line_site(lines[-1]) if lines else None)
+
+
+def _explains(record: Record, difference: Difference, reference: torch.Tensor) -> bool:
+    error = (difference.relative_error or 0) * size_of(widened(reference))
+    return record.poisoner is not None or sum(record.shares.values()) > error / 4
 
 
 def _error_text(error: Exception) -> str:

@@ -91,7 +91,7 @@ def graph_report(
         saved_bytes=None if notes[0] else graph.saved_leaf_bytes + sum(node.saved_bytes for node in graph.nodes),
         saved_leaf_bytes=graph.saved_leaf_bytes,
         unreached=unreached,
-        partly_freed=graph.holds_saved and any(node.mark == "freed" for node in graph.nodes),
+        partly_freed=graph.holds_saved and graph.has_freed,
         notes=tuple(filter(None, notes)),
         title=title,
     )
@@ -101,7 +101,7 @@ def graph_report(
 def _caveats(graph: Graph) -> Iterator[str]:
     if any(node.grad_fn == "CopySlices" for node in graph.nodes):
         yield "not checked: what a write into a view saved, which torch does not show"
-    is_unused = graph.holds_saved and not any(node.mark == "freed" for node in graph.nodes)
+    is_unused = graph.holds_saved and not graph.has_freed
     if is_unused and any(node.grad_norm is not None for node in graph.nodes):
         yield "the gradients are from an earlier backward, or from one that retained this graph"
 

@@ -68,3 +68,8 @@ class Graph:
     saved_leaf_bytes: int = 0
     frozen_uses: dict[int, list[str]] = field(default_factory=dict)  # The modules whose frozen weight an op saved.
     holds_saved: bool = False  # Whether any op still has a tensor that backward would free.
+
+    @property
+    def has_freed(self) -> bool:
+        """Whether a backward has been through any of it."""
+        return any(node.mark == "freed" for node in self.nodes)

@@ -117,7 +117,7 @@ def _read_gradients(graph: Graph, leaves: list[torch.Tensor], names: Mapping[int
     if all(record.grad_norm is None for record in records):
         return
     # Until backward has been through this graph, a missing or zero gradient is nothing to remark on.
-    waiting = any(op.saved for op in graph.nodes) and not any(op.mark == "freed" for op in graph.nodes)
+    waiting = any(op.saved for op in graph.nodes) and not graph.has_freed
     for record, leaf in zip(records, leaves, strict=True):
         norm = record.grad_norm
         if waiting and not norm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 
@@ -52,6 +53,7 @@ def _origin_of_index(index: Value, bad: float, run: Run) -> Value:
     """Where values were joined, follow only a part that may hold the bad one."""
     alive = {value: tensor for tensor, value in run.history.live()}
 
+    @cache  # Each part is asked about once for every sibling.
     def may_hold_it(part: Value) -> bool:
         with internals.unobserved():
             extremes = extremes_of(alive[part]) if part in alive else None

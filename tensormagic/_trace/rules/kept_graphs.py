@@ -109,8 +109,8 @@ def _last_added(total: Value) -> Value | None:
         scaled = before.parents if made_by(before, {"mul", "div"}) else ()
         is_total = any(v.op and v.op.site is op.site for v in (before, *scaled))
         added = op.inputs[position - 1]
-        is_state = before in ancestors(added)  # x = x + f(x) is a computation, not a log.
-        if is_total and added.meta.requires_grad and not is_state:
+        # x = x + f(x) is a computation, not a log.
+        if is_total and added.meta.requires_grad and before not in ancestors(added):
             computed = (v for v in ancestors(added, most=4) if v.op and v.meta.requires_grad and not v.is_parameter)
             return next((v for v in computed if v.name), added)
     return None
